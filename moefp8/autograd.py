@@ -1,0 +1,41 @@
+"""moefp8 is for inference: a backward pass must fail, not quietly miss a gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@torch.library.custom_op("moefp8::refuse_gradient", mutates_args=())
+def _refuse_gradient(grad: Tensor, like: Tensor) -> Tensor:
+    """An operation of its own, so that `torch.compile` can trace the backward pass ahead."""
+    raise RuntimeError("moefp8 is for inference only: its operations have no backward pass")
+
+
+_refuse_gradient.register_fake(lambda grad, like: torch.empty_like(like))
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, *(_refuse_gradient(grad, like) for like in ctx.saved_tensors)
+
+
+def inference_only(operation: Callable[..., Any], *args: Any) -> Any:
+    """Call an operation that returns tensors. Going backward through them raises."""
+    if not torch.is_grad_enabled():
+        return operation(*args)
+    tracked = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+    if not tracked:
+        return operation(*args)
+    with torch.no_grad():
+        result = operation(*args)
+    if isinstance(result, Tensor):
+        return _NoBackward.apply(result, *tracked)
+    return tuple(_NoBackward.apply(t, *tracked) if t.is_floating_point() else t for t in result)

@@ -1,0 +1,46 @@
+"""A dense layer."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from moefp8 import checks
+from moefp8.layers.base import FP8Module, frozen
+from moefp8.matmul import gemm
+from moefp8.quant import quantize, quantize_weight
+from moefp8.reference import FP8
+
+
+class FP8Linear(FP8Module):
+    """`nn.Linear` with a block-scaled FP8 weight [N, K] and activations quantised on each call."""
+
+    exact = ("weight", "weight_scale_inv")
+
+    def __init__(self, weight: Tensor, weight_scale: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        checks.tensor("weight", weight, (FP8,), ("N", "K"))
+        checks.fp8_pair("weight", (weight, weight_scale), ("N", "K"), weight=True)
+        if bias is not None:
+            checks.tensor("bias", bias, checks.FLOATS, weight.shape[:1], weight.device)
+        self.out_features, self.in_features = weight.shape
+        self.weight = frozen(weight)
+        self.weight_scale_inv = frozen(weight_scale)
+        self.bias = frozen(bias)
+
+    @classmethod
+    def from_float(cls, weight: Tensor, bias: Tensor | None = None) -> Self:
+        checks.tensor("weight", weight, checks.FLOATS, ("N", "K"))
+        return cls(*quantize_weight(weight), bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        checks.tensor("x", x, checks.FLOATS, ("...", self.in_features), self.weight.device)
+        rows = x.reshape(-1, self.in_features)
+        out = torch.empty((rows.shape[0], self.out_features), dtype=x.dtype, device=x.device)
+        out = gemm(quantize(rows), (self.weight, self.weight_scale_inv), out=out)
+        if self.bias is not None:
+            out += self.bias
+        return out.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features} -> {self.out_features}, bias={self.bias is not None}"

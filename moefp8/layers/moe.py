@@ -1,0 +1,57 @@
+"""A router, and a whole mixture-of-experts block."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moefp8 import checks
+from moefp8.layers.base import FP8Module, frozen
+from moefp8.routing import route
+
+
+class Router(FP8Module):
+    """Logits from `weight` [E, H], then `route` with the given options."""
+
+    exact = ("bias",)  # neighbouring biases differ by less than BF16 can hold
+
+    def __init__(
+        self, weight: Tensor, top_k: int, *, bias: Tensor | None = None, **route_options: Any
+    ) -> None:
+        super().__init__()
+        checks.tensor("weight", weight, checks.FLOATS, ("E", "H"))
+        if bias is not None:
+            checks.tensor("bias", bias, checks.FLOATS, weight.shape[:1], weight.device)
+        route(torch.empty(0, len(weight), device="cpu"), top_k, **route_options)  # checks them
+        self.weight, self.bias = frozen(weight), frozen(bias)
+        self.top_k, self.route_options = top_k, route_options
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ids and gates [..., top_k] for x [..., H]."""
+        return route(self.logits(x), self.top_k, bias=self.bias, **self.route_options)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """In float32: rounding them to BF16 would tie experts that differ."""
+        weight = self.weight
+        checks.tensor("x", x, checks.FLOATS, ("...", weight.shape[1]), weight.device)
+        if x.is_cuda and x.dtype == weight.dtype != torch.float32 and not x.requires_grad:
+            rows = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
+            return rows.view(*x.shape[:-1], len(weight))
+        return x.float() @ weight.float().T
+
+
+class FP8MoE(nn.Module):
+    """Route each token, run its experts, and add `shared(x)` if there is one."""
+
+    def __init__(
+        self, router: nn.Module, experts: nn.Module, shared: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        if isinstance(router, Router) and hasattr(experts, "num_experts"):
+            shape = (experts.num_experts, experts.hidden_size)
+            checks.tensor("router.weight", router.weight, checks.FLOATS, shape)  # type: ignore[arg-type]
+        self.router, self.experts, self.shared = router, experts, shared
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.experts(x, *self.router(x))
+        return y if self.shared is None else y + self.shared(x)

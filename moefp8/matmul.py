@@ -1,0 +1,70 @@
+"""Block-scaled FP8 matrix products, `a @ b.T`, accumulated in float32.
+
+The result is BF16, or has the dtype of `out` (BF16, FP16 or FP32).
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moefp8 import checks, ops
+from moefp8.autograd import inference_only
+from moefp8.reference import Pair
+
+
+def gemm(a: Pair, b: Pair, *, out: Tensor | None = None) -> Tensor:
+    """Multiply a [M, K] by b [N, K]."""
+    a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
+    b = checks.fp8_pair("b", b, ("N", a[0].shape[1]), weight=True, device=a[0].device)
+    return _multiply(ops.gemm, a, b, out)
+
+
+def grouped_gemm(a: Pair, b: Pair, ends: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Multiply a [M, K], sorted by expert with no padding, by b [E, N, K].
+
+    `ends` is int32 [E], the cumulative row counts. Rows past `ends[-1]` are not written.
+    """
+    a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
+    b = checks.fp8_pair("b", b, ("E", "N", a[0].shape[1]), weight=True, device=a[0].device)
+    checks.tensor("ends", ends, (torch.int32,), b[0].shape[:1], a[0].device)
+    return _multiply(ops.grouped_gemm, a, b, out, ends=ends)
+
+
+def masked_gemm(
+    a: Pair,
+    b: Pair,
+    counts: Tensor,
+    *,
+    expected_rows: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiply the first `counts[e]` rows of each a[e] in [E, capacity, K] by b[e] in [E, N, K].
+
+    The other rows are not written. `expected_rows`, the mean count, is only a hint for speed.
+    """
+    a = checks.fp8_pair("a", a, ("E", "capacity", "K"), weight=False)
+    experts, capacity, k = a[0].shape
+    b = checks.fp8_pair("b", b, (experts, "N", k), weight=True, device=a[0].device)
+    checks.tensor("counts", counts, (torch.int32,), (experts,), a[0].device)
+    if expected_rows is None:
+        expected_rows = capacity
+    checks.integer("expected_rows", expected_rows, 0)
+    return _multiply(ops.masked_gemm, a, b, out, counts=counts, expected_rows=expected_rows)
+
+
+def _multiply(
+    operation: Callable[..., None], a: Pair, b: Pair, out: Tensor | None, **layout: object
+) -> Tensor:
+    shape = (*a[0].shape[:-1], b[0].shape[-2])
+    if out is None:
+        out = a[0].new_empty(shape, dtype=torch.bfloat16)
+    checks.tensor("out", out, checks.FLOATS, shape, a[0].device)
+    if any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)):
+        raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
+
+    def fill(*operands: Tensor) -> Tensor:
+        operation(*operands, out=out, **layout)
+        return out
+
+    return inference_only(fill, *a, *b)

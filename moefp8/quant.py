@@ -1,0 +1,40 @@
+"""Quantising to block-scaled FP8."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moefp8 import checks, ops, reference
+from moefp8.autograd import inference_only
+from moefp8.constants import blocks
+
+
+class FP8Tensor(NamedTuple):
+    """FP8 data and float32 scales: value = data * scale. An axis's last block may be short."""
+
+    data: Tensor
+    scale: Tensor
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return reference.dequantize(self.data, self.scale).to(dtype)
+
+
+def quantize(x: Tensor) -> FP8Tensor:
+    """Quantise activations [..., K], with one scale per token and 128 channels."""
+    checks.tensor("x", x, checks.FLOATS, ("...", "K"))
+    return FP8Tensor(*inference_only(ops.quantize, x))
+
+
+@torch.no_grad()
+def quantize_weight(w: Tensor) -> FP8Tensor:
+    """Quantise weights [..., N, K], with one scale per 128 x 128 block."""
+    checks.tensor("w", w, checks.FLOATS, ("...", "N", "K"))
+    *lead, n, k = w.shape
+    data = w.new_empty(w.shape, dtype=reference.FP8)
+    scale = w.new_empty((*lead, blocks(n), blocks(k)), dtype=torch.float32)
+    # One matrix at a time, since the float32 temporaries are several times its size.
+    for index in itertools.product(*map(range, lead)):
+        data[index], scale[index] = reference.quantize_weight(w[index])
+    return FP8Tensor(data, scale)

@@ -1,0 +1,41 @@
+"""Choosing each token's experts."""
+
+from torch import Tensor
+
+from moefp8 import checks, ops
+from moefp8.autograd import inference_only
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_score: str = "top2",
+    normalize: bool = True,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Return int32 ids and float32 gates [..., top_k] for logits [..., E], best expert first.
+
+    Scores are the "softmax" or "sigmoid" of the logits, in float32. `bias` [E] moves the choice
+    only: gates come from the unbiased scores. With `groups`, only the experts of the `top_groups`
+    best groups can be chosen; a group scores the sum of its two best ("top2") or its best ("max").
+    Ties go to the lower id. Gates are divided by their sum if `normalize`, then times `scale`.
+    """
+    checks.tensor("logits", logits, checks.FLOATS, ("...", "E"))
+    *lead, experts = logits.shape
+    checks.choice("scoring", scoring, ("softmax", "sigmoid"))
+    checks.choice("group_score", group_score, ("top2", "max"))
+    checks.integer("groups", groups, 1)
+    if experts % groups:
+        raise ValueError(f"groups must divide the {experts} experts, got {groups}")
+    checks.integer("top_groups", top_groups, 1, groups)
+    checks.integer("top_k", top_k, 1, experts // groups * top_groups)
+    if bias is not None:
+        checks.tensor("bias", bias, checks.FLOATS, (experts,), logits.device)
+    options = (top_k, scoring, groups, top_groups, group_score, bool(normalize), float(scale))
+    ids, gates = inference_only(ops.route, logits.reshape(-1, experts), bias, *options)
+    return ids.view(*lead, top_k), gates.view(*lead, top_k)
