@@ -9,6 +9,8 @@ from moefp8.constants import blocks
 from moefp8.reference import FP8, Pair
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+IDS = (torch.int32, torch.int64)
+GATES = (*FLOATS, torch.float64)
 
 
 def tensor(
@@ -37,9 +39,12 @@ def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
     if shape and isinstance(shape[0], str) and shape[0] == "...":
         shape = shape[1:]
         actual = actual[max(0, len(actual) - len(shape)) :]
-    return len(actual) == len(shape) and all(
-        isinstance(want, str) or got == want for got, want in zip(actual, shape, strict=True)
-    )
+    if len(actual) != len(shape):
+        return False
+    for got, want in zip(actual, shape, strict=True):
+        if not isinstance(want, str) and got != want:
+            return False
+    return True
 
 
 def fp8_pair(
@@ -51,7 +56,7 @@ def fp8_pair(
     device: torch.device | None = None,
 ) -> Pair:
     """An FP8Tensor or a plain pair, with a scale per block of rows (`weight`) or per row."""
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
         maker = "quantize_weight" if weight else "quantize"
         raise TypeError(
             f"{name} must be a (data, scale) pair as {maker} returns, got {type(value).__name__}"
@@ -62,12 +67,57 @@ def fp8_pair(
     return data, tensor(f"{name}.scale", value[1], (torch.float32,), scale_shape, data.device)
 
 
+def routed_tokens(x: Tensor, ids: Tensor, gates: Tensor, hidden: int, device: torch.device) -> None:
+    """The arguments of an expert layer."""
+    # Decoding is bound by host time, so the usual case is accepted without the general checks.
+    if (
+        type(x) is type(ids) is type(gates) is Tensor
+        and x.dtype in FLOATS
+        and ids.dtype in IDS
+        and gates.dtype in GATES
+        and x.device == ids.device == gates.device == device
+        and len(shape := ids.shape) == 2
+        and x.shape == (shape[0], hidden)
+        and gates.shape == shape
+    ):
+        return
+    tensor("x", x, FLOATS, ("...", hidden), device)
+    tensor("ids", ids, IDS, (*x.shape[:-1], "top_k"), device)
+    tensor("gates", gates, GATES, ids.shape, device)
+
+
+def output(name: str, value: object, shape: Sequence[int], device: torch.device) -> Tensor:
+    """A float tensor to write to, in which no two elements share their memory."""
+    out = tensor(name, value, FLOATS, shape, device)
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} must not require a gradient: moefp8 is for inference only")
+    if not out.is_contiguous():
+        axes = [
+            (stride, size) for stride, size in zip(out.stride(), shape, strict=True) if size > 1
+        ]
+        for i, (stride, _) in enumerate(axes):
+            inner = [s * (size - 1) for j, (s, size) in enumerate(axes) if j != i and s <= stride]
+            if stride <= sum(inner):
+                raise ValueError(f"{name} must not overlap itself, got strides {out.stride()}")
+    return out
+
+
 def integer(name: str, value: object, least: int, most: int | None = None) -> None:
-    if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
+    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if value < least or (most is not None and value > most):
         needed = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} must be {needed}, got {value}")
+
+
+def number(name: str, value: object) -> None:
+    if not isinstance(value, (int, float)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+
+
+def flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
 def choice(name: str, value: object, options: Sequence[str]) -> None:

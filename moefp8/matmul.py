@@ -28,7 +28,7 @@ def grouped_gemm(a: Pair, b: Pair, ends: Tensor, *, out: Tensor | None = None) -
     a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
     b = checks.fp8_pair("b", b, ("E", "N", a[0].shape[1]), weight=True, device=a[0].device)
     checks.tensor("ends", ends, (torch.int32,), b[0].shape[:1], a[0].device)
-    return _multiply(ops.grouped_gemm, a, b, out, ends=ends)
+    return _multiply(ops.grouped_gemm, a, b, out, (ends,))
 
 
 def masked_gemm(
@@ -50,21 +50,27 @@ def masked_gemm(
     if expected_rows is None:
         expected_rows = capacity
     checks.integer("expected_rows", expected_rows, 0)
-    return _multiply(ops.masked_gemm, a, b, out, counts=counts, expected_rows=expected_rows)
+    return _multiply(ops.masked_gemm, a, b, out, (counts,), (expected_rows,))
 
 
 def _multiply(
-    operation: Callable[..., None], a: Pair, b: Pair, out: Tensor | None, **layout: object
+    operation: Callable[..., None],
+    a: Pair,
+    b: Pair,
+    out: Tensor | None,
+    sizes: tuple[Tensor, ...] = (),
+    hints: tuple[int, ...] = (),
 ) -> Tensor:
     shape = (*a[0].shape[:-1], b[0].shape[-2])
     if out is None:
         out = a[0].new_empty(shape, dtype=torch.bfloat16)
-    checks.tensor("out", out, checks.FLOATS, shape, a[0].device)
-    if any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)):
-        raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
+    else:
+        checks.output("out", out, shape, a[0].device)
 
     def fill(*operands: Tensor) -> Tensor:
-        operation(*operands, out=out, **layout)
+        operation(*operands, *sizes, out, *hints)  # torch.compile refuses a strided `out=`
         return out
 
-    return inference_only(fill, *a, *b)
+    result = inference_only(fill, *a, *b)
+    # A result that refuses gradients is a copy. `out` must refuse them too.
+    return out if result is out else out.copy_(result)

@@ -2,6 +2,8 @@
 
 They are registered with `torch.library` for `torch.compile`. Eager calls skip the dispatcher,
 which would cost more host time than the launches.
+
+`batch_invariant` only concerns the twins: the kernels always give a row the same bits.
 """
 
 import functools
@@ -38,6 +40,10 @@ def _no_result(*args: object) -> None:
     return None
 
 
+def _product(batch_invariant: bool) -> reference.Product:
+    return reference.invariant_gemm if batch_invariant else reference.gemm
+
+
 def _routing_like(logits: Tensor, bias: object, top_k: int, *options: object) -> reference.Pair:
     shape = (logits.shape[0], top_k)
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
@@ -64,10 +70,26 @@ def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Tensor) ->
 
 @_operation(fake=_no_result, mutates=("out",))
 def grouped_gemm(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, out: Tensor
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    ends: Tensor,
+    out: Tensor,
+    batch_invariant: bool = False,
 ) -> None:
-    path = kernels.grouped_gemm if kernels.run_on(a.device) else reference.grouped_gemm
-    path((a, a_scale), (b, b_scale), ends, out)
+    if kernels.run_on(a.device):
+        kernels.grouped_gemm((a, a_scale), (b, b_scale), ends, out)
+    else:
+        reference.grouped_gemm((a, a_scale), (b, b_scale), ends, out, _product(batch_invariant))
+
+
+@_operation(fake=_no_result, mutates=("out",))
+def labelled_gemm(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, labels: Tensor, out: Tensor
+) -> None:
+    path = kernels.labelled_gemm if kernels.run_on(a.device) else reference.labelled_gemm
+    path((a, a_scale), (b, b_scale), labels, out)
 
 
 @_operation(fake=_no_result, mutates=("out",))
@@ -79,11 +101,12 @@ def masked_gemm(
     counts: Tensor,
     out: Tensor,
     expected_rows: int,
+    batch_invariant: bool = False,
 ) -> None:
     if kernels.run_on(a.device):
         kernels.masked_gemm((a, a_scale), (b, b_scale), counts, out, expected_rows)
     else:
-        reference.masked_gemm((a, a_scale), (b, b_scale), counts, out)
+        reference.masked_gemm((a, a_scale), (b, b_scale), counts, out, _product(batch_invariant))
 
 
 @_operation(fake=_routing_like)
@@ -111,6 +134,9 @@ def experts(
     gate_up_scale: Tensor,
     down: Tensor,
     down_scale: Tensor,
+    batch_invariant: bool = False,
 ) -> Tensor:
-    path = kernels.experts if kernels.run_on(x.device) else reference.experts
-    return path(x, ids, gates, (gate_up, gate_up_scale), (down, down_scale))
+    if kernels.run_on(x.device):
+        return kernels.experts(x, ids, gates, (gate_up, gate_up_scale), (down, down_scale))
+    weights = (gate_up, gate_up_scale), (down, down_scale)
+    return reference.experts(x, ids, gates, *weights, batch_invariant)

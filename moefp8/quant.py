@@ -18,7 +18,13 @@ class FP8Tensor(NamedTuple):
     scale: Tensor
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return reference.dequantize(self.data, self.scale).to(dtype)
+        data = checks.tensor("data", self.data, (reference.FP8,), ("...", "K"))
+        scale = checks.tensor("scale", self.scale, (torch.float32,))
+        per_block = data.dim() > 1 and scale.shape[:-1] != data.shape[:-1]
+        *lead, k = data.shape
+        rows = (*lead[:-1], blocks(lead[-1])) if per_block else lead
+        checks.tensor("scale", scale, (torch.float32,), (*rows, blocks(k)), data.device)
+        return reference.dequantize(data, scale).to(dtype)
 
 
 def quantize(x: Tensor) -> FP8Tensor:

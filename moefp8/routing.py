@@ -34,8 +34,10 @@ def route(
         raise ValueError(f"groups must divide the {experts} experts, got {groups}")
     checks.integer("top_groups", top_groups, 1, groups)
     checks.integer("top_k", top_k, 1, experts // groups * top_groups)
+    checks.flag("normalize", normalize)
+    checks.number("scale", scale)
     if bias is not None:
         checks.tensor("bias", bias, checks.FLOATS, (experts,), logits.device)
-    options = (top_k, scoring, groups, top_groups, group_score, bool(normalize), float(scale))
+    options = (top_k, scoring, groups, top_groups, group_score, normalize, float(scale))
     ids, gates = inference_only(ops.route, logits.reshape(-1, experts), bias, *options)
     return ids.view(*lead, top_k), gates.view(*lead, top_k)

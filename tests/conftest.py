@@ -1,7 +1,19 @@
+import importlib.util
+
 import pytest
 import torch
 
 from moefp8 import kernels
+
+pytest.register_assert_rewrite("formulas", "helpers")
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    common = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    settings.register_profile("quick", common, max_examples=40, derandomize=True)
+    settings.register_profile("long", common, max_examples=1000, derandomize=False, print_blob=True)
+    settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Inputs and comparisons that make a wrong kernel show."""
 
+import contextlib
 import math
 
 import torch
@@ -10,10 +11,11 @@ from moefp8.constants import FP8_MAX, blocks
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
-# Bounds on row_error. Hopper sums each block of 128 products with about 13 bits, and the layer
-# requantises between its GEMMs, where a few FP8 roundings flip.
+# Bounds on row_error. Hopper sums each block of 128 products with about 13 bits.
 GEMM_BOUND = {torch.float32: 2e-3, torch.float16: 2.5e-3, torch.bfloat16: 6e-3}
-LAYER_BOUND = 3e-2
+# The layer requantises between its GEMMs. One flipped rounding of a value that dominates its row
+# is worth up to 32 / 448, so use `formulas.assert_layer_close`, which also bounds the median row.
+LAYER_BOUND = 8e-2
 
 
 def row_error(got, expected):
@@ -81,6 +83,19 @@ def random_experts(experts, hidden, inter, device="cpu", **options):
     return FP8Experts.from_fp8(*gate_up, *weights(experts, hidden, inter), **options)
 
 
+def clamped_swiglu(gate, up):
+    return torch.nn.functional.silu(gate.clamp(max=2)) * up.clamp(-2, 2)
+
+
+def unfused_options(experts, hidden, inter, device="cpu"):
+    """An activation and both biases, for `random_experts`."""
+    return {
+        "activation": clamped_swiglu,
+        "gate_up_bias": torch.randn(experts, 2 * inter, device=device).bfloat16(),
+        "down_bias": torch.randn(experts, hidden, device=device) / 4,
+    }
+
+
 def random_tokens(tokens, hidden, device="cpu", dtype=torch.bfloat16):
     """[tokens, hidden], in which each block of 128 channels has a magnitude of its own."""
     spread = magnitudes(tokens, blocks(hidden), low=-1, high=0.5, device=device)
@@ -135,6 +150,28 @@ def poison_free_memory(device, megabytes=64):
         sizes = [megabytes << 20] + [1 << 20] * 8
         held = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
         del held
+
+
+def captured(function):
+    """(graph, result): `function` in a CUDA graph, after a call that loads its kernels."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
+
+
+@contextlib.contextmanager
+def no_host_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 LAYOUTS = ("packed", "transposed", "sliced", "misaligned", "odd_rows", "aligned_rows")

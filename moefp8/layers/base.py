@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moefp8 import kernels
+from moefp8 import checks, kernels
 from moefp8.reference import FP8
 
 _SAME_WIDTH = {FP8: torch.uint8, torch.float32: torch.int32}
@@ -42,3 +42,34 @@ class FP8Module(nn.Module):
             return _readable(moved.view(tensor.dtype))
 
         return super()._apply(keep_dtype, recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in self.exact:
+            own, given = getattr(self, name), state.get(prefix + name)
+            if own is None or given is None:
+                continue
+            if own.dtype == FP8:  # a cast would pair the values with scales that are not theirs
+                checks.tensor(prefix + name, given, (FP8,))
+            elif own.dtype == torch.float32:  # `assign=True` would keep the given dtype
+                state[prefix + name] = checks.tensor(prefix + name, given, checks.FLOATS).float()
+        super()._load_from_state_dict(state, prefix, *args)
+        self._pad_weights()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """FP8 weights travel as bytes, since `pickle.loads` cannot rebuild an FP8 tensor."""
+        state = super().__getstate__()
+        own = state["_parameters"]
+        fp8 = [name for name, t in own.items() if t is not None and t.dtype == FP8]
+        as_bytes = {name: own[name].detach().view(torch.uint8) for name in fp8}
+        return {**state, "_parameters": {**own, **as_bytes}, "_fp8_names": fp8}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own = state["_parameters"]
+        for name in state.pop("_fp8_names"):
+            own[name] = frozen(own[name].view(FP8))
+        super().__setstate__(state)
+
+    def _pad_weights(self) -> None:
+        for weight in self.parameters(recurse=False):
+            if (readable := _readable(weight)) is not weight:
+                weight.data = readable

@@ -1,6 +1,5 @@
 """The expert layer."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -9,13 +8,10 @@ from torch import Tensor
 from moefp8 import checks, ops, reference
 from moefp8.autograd import inference_only
 from moefp8.constants import blocks
+from moefp8.layers import unfused
 from moefp8.layers.base import FP8Module, frozen
-from moefp8.matmul import grouped_gemm
-from moefp8.quant import quantize, quantize_weight
-
-Activation = Callable[[Tensor, Tensor], Tensor]
-ID_TYPES = (torch.int32, torch.int64)
-GATE_TYPES = (*checks.FLOATS, torch.float64)
+from moefp8.quant import quantize_weight
+from moefp8.reference import Activation
 
 
 class FP8Experts(FP8Module):
@@ -26,9 +22,14 @@ class FP8Experts(FP8Module):
 
     `activation(gate, up)` replaces `silu(gate) * up`, on float32 rows [N, I]. With it, or with
     `gate_up_bias` [E, 2I] or `down_bias` [E, H], the GEMMs run on the kernels but are not fused.
+
+    With `batch_invariant`, the bits of a token's result depend only on its input, ids and gates.
+    The kernels give that anyway. The PyTorch path takes longer for it.
     """
 
     exact = ("gate_up_proj", "gate_up_proj_scale_inv", "down_proj", "down_proj_scale_inv")
+    gate_up_proj_bias: Tensor | None
+    down_proj_bias: Tensor | None
 
     def __init__(
         self,
@@ -40,6 +41,7 @@ class FP8Experts(FP8Module):
         activation: Activation | None = None,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         experts, hidden, inter = _check_weights(gate_up, gate_up_scale, down, down_scale)
@@ -51,14 +53,15 @@ class FP8Experts(FP8Module):
                 checks.tensor(name, bias, checks.FLOATS, (experts, width), down.device)
         if activation is not None and not callable(activation):
             raise TypeError(f"activation must be a function of (gate, up), got {activation!r}")
+        checks.flag("batch_invariant", batch_invariant)
         self.num_experts, self.hidden_size, self.intermediate_size = experts, hidden, inter
         self.gate_up_proj = frozen(gate_up)
         self.gate_up_proj_scale_inv = frozen(gate_up_scale)
         self.down_proj = frozen(down)
         self.down_proj_scale_inv = frozen(down_scale)
-        self.gate_up_proj_bias = frozen(gate_up_bias)
-        self.down_proj_bias = frozen(down_bias)
-        self.activation = activation
+        self.register_parameter("gate_up_proj_bias", frozen(gate_up_bias))
+        self.register_parameter("down_proj_bias", frozen(down_bias))
+        self.activation, self.batch_invariant = activation, batch_invariant
 
     @classmethod
     def from_fp8(
@@ -85,58 +88,27 @@ class FP8Experts(FP8Module):
 
         An id outside [0, E) adds nothing.
         """
-        weights = (
-            self.gate_up_proj,
-            self.gate_up_proj_scale_inv,
-            self.down_proj,
-            self.down_proj_scale_inv,
-        )
-        device = weights[0].device
-        checks.tensor("x", x, checks.FLOATS, ("...", self.hidden_size), device)
-        checks.tensor("ids", ids, ID_TYPES, (*x.shape[:-1], "top_k"), device)
-        checks.tensor("gates", gates, GATE_TYPES, ids.shape, device)
+        own: Any = self._parameters  # attribute look-ups on a Module cost a microsecond each
+        down = own["down_proj"]
+        checks.routed_tokens(x, ids, gates, self.hidden_size, down.device)
         rows = x
         if x.dim() != 2:
             rows = x.reshape(-1, self.hidden_size)
-            ids, gates = (t.reshape(rows.shape[0], t.shape[-1]) for t in (ids, gates))
-        if self.activation is self.gate_up_proj_bias is self.down_proj_bias is None:
-            y = inference_only(ops.experts, rows, ids, gates, *weights)
+            ids = ids.reshape(rows.shape[0], ids.shape[-1])
+            gates = gates.reshape(ids.shape)
+        if self.activation is own["gate_up_proj_bias"] is own["down_proj_bias"] is None:
+            gate_up, gate_up_scale = own["gate_up_proj"], own["gate_up_proj_scale_inv"]
+            weights = gate_up, gate_up_scale, down, own["down_proj_scale_inv"]
+            y = inference_only(ops.experts, rows, ids, gates, *weights, self.batch_invariant)
         else:
-            y = inference_only(self._unfused, rows, ids, gates)
-        return y if x.dim() == 2 else y.view(x.shape)
+            y = inference_only(self._unfused, rows, ids, gates, *self.parameters())
+        return y if rows is x else y.view(x.shape)
 
-    def _unfused(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
-        """The layer from its separate operations, with any activation and biases between them."""
-        experts, inter = self.num_experts, self.intermediate_size
-        known = (ids >= 0) & (ids < experts)
-        owner, order = torch.where(known, ids, experts).flatten().sort()
-        every_expert = torch.arange(experts, device=x.device)
-        ends = torch.searchsorted(owner, every_expert, right=True, out_int32=True)
-        owner = owner.clamp_max(experts - 1)
-        data, scale = quantize(x)
-        token = order // max(1, ids.shape[1])
-        a = data[token], scale[token]
-        weights = self.gate_up_proj.chunk(2, 1), self.gate_up_proj_scale_inv.chunk(2, 1)
-        gate, up = (
-            grouped_gemm(a, b, ends, out=x.new_empty((token.shape[0], inter), dtype=torch.float32))
-            for b in zip(*weights, strict=True)
-        )
-        if self.gate_up_proj_bias is not None:
-            bias = self.gate_up_proj_bias[owner]
-            gate, up = gate + bias[:, :inter], up + bias[:, inter:]
-        h = (self.activation or swiglu)(gate, up)
-        y = grouped_gemm(quantize(h), (self.down_proj, self.down_proj_scale_inv), ends)
-        if self.down_proj_bias is not None:
-            y = y + self.down_proj_bias[owner]
-        rows = torch.empty_like(y).index_copy_(0, order, y).view(*ids.shape, self.hidden_size)
-        return reference.weighted_sum(rows, gates, known).to(x.dtype)
+    def _unfused(self, x: Tensor, ids: Tensor, gates: Tensor, *tracked: Tensor) -> Tensor:
+        return unfused.contiguous(self, ops.quantize(x), ids, gates).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size})"
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return torch.nn.functional.silu(gate) * up
 
 
 def _check_weights(

@@ -1,11 +1,13 @@
 """A dense layer."""
 
+import math
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from moefp8 import checks
+from moefp8.constants import blocks
 from moefp8.layers.base import FP8Module, frozen
 from moefp8.matmul import gemm
 from moefp8.quant import quantize, quantize_weight
@@ -19,11 +21,12 @@ class FP8Linear(FP8Module):
 
     def __init__(self, weight: Tensor, weight_scale: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        checks.tensor("weight", weight, (FP8,), ("N", "K"))
-        checks.fp8_pair("weight", (weight, weight_scale), ("N", "K"), weight=True)
+        n, k = checks.tensor("weight", weight, (FP8,), ("N", "K")).shape
+        scales = (blocks(n), blocks(k))
+        checks.tensor("weight_scale", weight_scale, (torch.float32,), scales, weight.device)
         if bias is not None:
             checks.tensor("bias", bias, checks.FLOATS, weight.shape[:1], weight.device)
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = n, k
         self.weight = frozen(weight)
         self.weight_scale_inv = frozen(weight_scale)
         self.bias = frozen(bias)
@@ -35,7 +38,7 @@ class FP8Linear(FP8Module):
 
     def forward(self, x: Tensor) -> Tensor:
         checks.tensor("x", x, checks.FLOATS, ("...", self.in_features), self.weight.device)
-        rows = x.reshape(-1, self.in_features)
+        rows = x.reshape(math.prod(x.shape[:-1]), self.in_features)
         out = torch.empty((rows.shape[0], self.out_features), dtype=x.dtype, device=x.device)
         out = gemm(quantize(rows), (self.weight, self.weight_scale_inv), out=out)
         if self.bias is not None:

@@ -34,6 +34,9 @@ class Router(FP8Module):
         """In float32: rounding them to BF16 would tie experts that differ."""
         weight = self.weight
         checks.tensor("x", x, checks.FLOATS, ("...", weight.shape[1]), weight.device)
+        if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+            with torch.autocast(x.device.type, enabled=False):
+                return self.logits(x)
         if x.is_cuda and x.dtype == weight.dtype != torch.float32 and not x.requires_grad:
             rows = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
             return rows.view(*x.shape[:-1], len(weight))
@@ -47,6 +50,9 @@ class FP8MoE(nn.Module):
         self, router: nn.Module, experts: nn.Module, shared: nn.Module | None = None
     ) -> None:
         super().__init__()
+        for name, part in (("router", router), ("experts", experts), ("shared", shared)):
+            if not callable(part) and (part is not None or name != "shared"):
+                raise TypeError(f"{name} must be a module, got {type(part).__name__}")
         if isinstance(router, Router) and hasattr(experts, "num_experts"):
             shape = (experts.num_experts, experts.hidden_size)
             checks.tensor("router.weight", router.weight, checks.FLOATS, shape)  # type: ignore[arg-type]
