@@ -1,0 +1,3 @@
+from moefp8.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Safetensors in, safetensors out, one tensor at a time."""

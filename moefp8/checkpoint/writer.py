@@ -1,0 +1,127 @@
+"""Writing an FP8 checkpoint: shards, their index, the config and a notice for other loaders."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moefp8.checkpoint.reader import INDEX, OWN_INDEX, SINGLE_FILE, VERSION, VERSION_KEY
+from moefp8.constants import SCALE_BLOCK
+
+README = "README.md"
+NOTICE_TITLE = "## Load this checkpoint with moefp8"
+_NOTICE = f"""{NOTICE_TITLE}
+
+Only `moefp8.from_pretrained` is known to read these FP8 weights right, because {{reason}}.
+The weight files have names of their own, so that other loaders stop instead of misreading them.
+Do not rename them.
+"""
+
+
+class Entry(NamedTuple):
+    """A tensor to write, or a weight with its scale, produced only when its shard is due."""
+
+    size: int  # bytes, near enough to fill shards by
+    produce: Callable[[], dict[str, Tensor]]
+
+
+@dataclasses.dataclass
+class Contents:
+    """Everything that decides what a checkpoint's weight files hold."""
+
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    float_linears: list[str] = dataclasses.field(default_factory=list)
+    private: str | None = None  # why only moefp8 is known to read it
+
+    def quantization_config(self) -> dict[str, Any]:
+        names = sorted(set(self.float_linears))
+        return {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [SCALE_BLOCK, SCALE_BLOCK],
+            "modules_to_not_convert": names,  # as transformers spells it
+            "ignored_layers": names,  # as vLLM and SGLang do
+        }
+
+    def shards(self, limit: int) -> dict[str, list[Entry]]:
+        """The entries of each file, in order."""
+        groups: list[list[Entry]] = [[]]
+        filled = 0
+        for entry in self.entries:
+            if groups[-1] and filled + entry.size > limit:
+                groups.append([])
+                filled = 0
+            groups[-1].append(entry)
+            filled += entry.size
+        if len(groups) == 1 and not self.private:
+            return {SINGLE_FILE: groups[0]}
+        stem = "moefp8" if self.private else "model"
+        return {
+            f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors": group
+            for number, group in enumerate(groups, 1)
+        }
+
+    def write_index(self, folder: Path, files: Sequence[str]) -> None:
+        if list(files) == [SINGLE_FILE]:
+            return
+        weight_map = {}
+        for file in files:
+            with safe_open(folder / file, "pt", backend="pread") as shard:
+                weight_map.update(dict.fromkeys(shard.offset_keys(), file))
+        size = sum((folder / file).stat().st_size for file in files)
+        index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(weight_map.items()))}
+        write_json(folder / (OWN_INDEX if self.private else INDEX), index)
+
+    def write_notice(self, folder: Path) -> None:
+        """Say in the README, below whatever it holds, if only moefp8 reads this folder."""
+        path = folder / README
+        text = path.read_bytes() if path.exists() else b""
+        if self.private and NOTICE_TITLE.encode() not in text:
+            notice = _NOTICE.format(reason=self.private).encode()
+            replace_file(path, text + b"\n\n" + notice if text else notice)
+
+
+def write_shard(path: Path, entries: Iterable[Entry]) -> None:
+    """The file takes its name only once it is whole."""
+    tensors = {}
+    for entry in entries:
+        for name, tensor in entry.produce().items():
+            host = tensor.detach().cpu().contiguous()
+            # safetensors refuses tensors that share memory, as one layer's experts do.
+            whole = host.nbytes == host.untyped_storage().nbytes()
+            tensors[name] = host if whole else host.clone()
+    unfinished = _unfinished(path)
+    unfinished.touch()
+    mode = unfinished.stat().st_mode  # safetensors would leave the file to its owner alone
+    try:
+        save_file(tensors, unfinished, {"format": "pt", VERSION_KEY: VERSION})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    unfinished.chmod(mode)
+    _publish(unfinished, path)
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    replace_file(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    _unfinished(path).write_bytes(data)
+    _publish(_unfinished(path), path)
+
+
+def _unfinished(path: Path) -> Path:
+    return path.with_name(f".tmp-{path.name}.part")
+
+
+def _publish(unfinished: Path, path: Path) -> None:
+    with unfinished.open("rb+") as file:
+        os.fsync(file.fileno())
+    unfinished.replace(path)

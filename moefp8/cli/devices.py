@@ -1,0 +1,27 @@
+"""The device that a command runs on, and the path that moefp8 takes there."""
+
+import torch
+
+from moefp8 import kernels
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The device of `--device`, or else the GPU if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"--device {name} cannot be used here: {reason}") from None
+
+
+def choose_device_map(name: str | None) -> str | torch.device:
+    """Without `--device`, a model spreads over all the GPUs."""
+    device = choose_device(name)
+    return "auto" if name is None and device.type == "cuda" else device
+
+
+def describe_path(device: torch.device) -> str:
+    if reason := kernels.why_not(device):
+        return f"PyTorch, which is slow, because {reason}"
+    return f"Hopper kernels on {torch.cuda.get_device_name(device)}"

@@ -1,0 +1,50 @@
+"""Models of real size with random weights, for tests and timings that download nothing."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
+from moefp8.hf.source import skeleton
+from moefp8.hf.swap import replace_experts
+
+# Each layer adds little to the embedding. With transformers' own initialisation, attention soon
+# makes all tokens alike, and they all choose the same few experts.
+_GAIN = 0.5
+
+
+@torch.no_grad()
+def random_model(config: PreTrainedConfig, device: torch.device | str, fp8: bool = False) -> Any:
+    """A BF16 causal language model, built on `device`.
+
+    With `fp8`, each layer's experts are quantised before the next layer's exist.
+    """
+    model = skeleton(config).eval().requires_grad_(False)
+    forms = find_experts(model)
+    for name in [name for name, _ in model.named_modules()]:
+        module = model.get_submodule(name)
+        if name in forms:
+            random_experts(module, forms[name], device)
+            if fp8:
+                model.set_submodule(name, forms[name].build(module))
+            continue
+        module.to_empty(device=device, recurse=False)
+        model._init_weights(module)
+        weight = module._parameters.get("weight")
+        if weight is not None and weight.dim() == 2:
+            embedding = isinstance(module, nn.Embedding)
+            weight.normal_(std=1.0 if embedding else _GAIN / weight.shape[1] ** 0.5)
+    model.tie_weights()
+    return replace_experts(model) if fp8 else model
+
+
+@torch.no_grad()
+def random_experts(module: nn.Module, form: ExpertsForm, device: torch.device | str) -> None:
+    """Give a transformers experts module on the meta device random weights."""
+    module.to_empty(device=device).requires_grad_(False)
+    for leaf, weight in module.named_parameters():
+        inputs = form.matrix_shape(leaf)[1] if leaf in WEIGHTS else 100
+        for expert in weight:
+            expert.normal_(std=inputs**-0.5)

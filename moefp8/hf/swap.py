@@ -1,0 +1,59 @@
+"""Swapping the experts of a model that is already loaded."""
+
+from typing import Any, TypeVar
+
+from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+from torch import nn
+from transformers import PreTrainedModel
+
+from moefp8.hf.experts import find_experts
+from moefp8.hf.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer
+from moefp8.hf.saving import install_save
+from moefp8.layers import FP8Experts
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
+    """Quantise a transformers model's experts to FP8, in place, and return the model.
+
+    A model that cannot be reproduced raises ValueError and is left as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a loaded transformers model, got {type(model).__name__}")
+    config = FP8ExpertsConfig(batch_invariant)
+    swapped = [module for module in model.modules() if isinstance(module, FP8Experts)]
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and not isinstance(quantizer, FP8ExpertsQuantizer):
+        raise ValueError(
+            f"model is already quantised, by {type(quantizer).__name__}. FP8 checkpoints load "
+            "with moefp8.from_pretrained, and replace_experts takes a model in BF16, FP16 or FP32"
+        )
+    forms = find_experts(model, required=not swapped)
+    for name in forms:
+        if any(weight.is_meta for weight in model.get_submodule(name).parameters()):
+            raise ValueError(
+                f"{name} has no weights: they are offloaded or on the meta device. "
+                "moefp8.from_pretrained quantises experts as they load, in half the memory"
+            )
+
+    # Saving is set up first, so that a swap that runs out of memory cannot be saved half done.
+    whole = isinstance(model, PreTrainedModel) and model.base_model is not model
+    for name in () if whole else forms:
+        # A part may belong to a model that we cannot see, with which it shares only the config.
+        if (shared := getattr(model.get_submodule(name), "config", None)) is not None:
+            shared.quantization_config = config
+    if isinstance(model, PreTrainedModel):
+        model.hf_quantizer = FP8ExpertsQuantizer(config)
+    install_save(model)
+    for layer in swapped:
+        layer.batch_invariant = batch_invariant
+    for name, form in forms.items():
+        original = model.get_submodule(name)
+        layer = form.build(original, batch_invariant=batch_invariant)
+        hook: Any = getattr(original, "_hf_hook", None)
+        if hook is not None:  # accelerate's, which brings inputs to this layer's device
+            remove_hook_from_module(original)
+            add_hook_to_module(layer, hook)
+        model.set_submodule(name, layer)
+    return model

@@ -1,0 +1,85 @@
+"""Real architectures at their true widths, through the kernels."""
+
+import granite_layer
+import pytest
+import torch
+from helpers import LAYER_BOUND, row_error
+from tiny_models import expert_layers
+from transformers import AutoConfig
+
+import moefp8
+from moefp8 import reference
+from moefp8.hf.random_weights import random_model
+
+# Mixtral-8x7B and DeepSeek-V3 are the defaults of their configs.
+TRUE_WIDTHS = {
+    "mixtral": ({}, (8, 4096, 14336)),
+    "deepseek_v3": ({"first_k_dense_replace": 1}, (256, 7168, 2048)),
+    "qwen3_moe": (
+        {"hidden_size": 2048, "moe_intermediate_size": 768, "head_dim": 128, "num_experts": 128},
+        (128, 2048, 768),
+    ),
+}
+BATCH, PROMPT, NEW_TOKENS = 2, 96, 3
+
+
+def twin(layer, x, ids, gates):
+    gate_up = layer.gate_up_proj, layer.gate_up_proj_scale_inv
+    return reference.experts(x, ids, gates, gate_up, (layer.down_proj, layer.down_proj_scale_inv))
+
+
+def forbid_the_twin(patch):
+    def fail(*args, **kwargs):
+        raise AssertionError("the PyTorch path ran instead of the kernels")
+
+    for name in ("experts", "dequantize"):
+        patch.setattr(reference, name, fail)
+
+
+def generate_and_compare(model, monkeypatch):
+    """Generate, then hold each call of each expert layer against the twin."""
+    calls, layers = [], expert_layers(model).values()
+    for layer in layers:
+        layer.register_forward_hook(
+            lambda layer, inputs, y: calls.append((layer, [t.clone() for t in inputs], y.clone()))
+        )
+    prompt = torch.randint(3, model.config.vocab_size, (BATCH, PROMPT), device=model.device)
+    with monkeypatch.context() as patch:
+        forbid_the_twin(patch)
+        tokens = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            min_new_tokens=NEW_TOKENS,
+            max_new_tokens=NEW_TOKENS,
+            do_sample=False,
+        )
+    assert tokens.shape == (BATCH, PROMPT + NEW_TOKENS)
+    assert len(calls) == len(layers) * NEW_TOKENS > 0
+    for layer, (x, ids, gates), y in calls:
+        assert row_error(y, twin(layer, x, ids, gates)) < LAYER_BOUND
+        if len(x) > BATCH:
+            assert len(ids.unique()) > layer.num_experts / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", TRUE_WIDTHS)
+def test_generates_through_the_kernels(family, monkeypatch):
+    changes, sizes = TRUE_WIDTHS[family]
+    config = AutoConfig.for_model(family, num_hidden_layers=2, vocab_size=1024, **changes)
+    torch.cuda.empty_cache()
+    model = moefp8.replace_experts(random_model(config, "cuda"))
+    assert {tuple(layer.down_proj.shape) for layer in expert_layers(model).values()} == {sizes}
+    generate_and_compare(model, monkeypatch)
+    model.to("meta")  # frees the GPU's memory without waiting for the garbage collector
+
+
+@pytest.mark.gpu
+def test_real_granite_layer_agrees_with_the_twin(monkeypatch):
+    tensors = {name: tensor.cuda() for name, tensor in granite_layer.load().items()}
+    layer = moefp8.FP8Experts.from_fp8(*(tensors[name] for name in moefp8.FP8Experts.exact))
+    for count in (512, 32, 1):
+        inputs = [tensors[name][-count:] for name in ("x", "ids", "gates")]
+        with monkeypatch.context() as patch:
+            forbid_the_twin(patch)
+            y = layer(*inputs)
+        assert row_error(y, twin(layer, *inputs)) < LAYER_BOUND
