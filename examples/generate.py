@@ -35,7 +35,9 @@ def main() -> None:
         model.generate(**inputs, max_new_tokens=2)
 
     print(f"\n> {args.prompt}\n")
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     start = time.perf_counter()
     tokens = model.generate(**inputs, max_new_tokens=args.max_new_tokens, streamer=streamer)
     seconds = time.perf_counter() - start

@@ -1,20 +1,37 @@
 """Block-scaled FP8 expert layers for mixture-of-experts models."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from moefp8.layers import FP8Experts, FP8Linear, FP8MoE, Router
 from moefp8.matmul import gemm, grouped_gemm, masked_gemm
 from moefp8.quant import FP8Tensor, quantize, quantize_weight
 from moefp8.routing import route
 
+if TYPE_CHECKING:
+    from moefp8.hf import FP8ExpertsConfig, convert, from_pretrained, replace_experts
+
 __all__ = [
     "FP8Experts",
+    "FP8ExpertsConfig",
     "FP8Linear",
     "FP8MoE",
     "FP8Tensor",
     "Router",
+    "convert",
+    "from_pretrained",
     "gemm",
     "grouped_gemm",
     "masked_gemm",
     "quantize",
     "quantize_weight",
+    "replace_experts",
     "route",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The names for whole models import transformers, which takes seconds, on first use."""
+    if name in __all__:
+        return getattr(importlib.import_module("moefp8.hf"), name)
+    raise AttributeError(f"module 'moefp8' has no attribute {name!r}")

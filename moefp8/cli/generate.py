@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> int:
         args.model, revision=args.revision, device_map=device_map, dtype=args.dtype
     )
 
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     start = time.perf_counter()
     tokens = model.generate(
         **inputs.to(model.device), max_new_tokens=args.max_new_tokens, streamer=streamer

@@ -154,6 +154,7 @@ class Layout:
             return False
         module = self.skeleton.get_submodule(place.module)
         parent, _, child = place.module.rpartition(".")
+        parent_class: Any = type(self.skeleton.get_submodule(parent))
         wide = {
             *(self.skeleton._keep_in_fp32_modules or ()),
             *(self.skeleton._keep_in_fp32_modules_strict or ()),
@@ -163,7 +164,7 @@ class Layout:
             and module is not self.skeleton.get_output_embeddings()
             and not any(re.search(name.replace("*", ".*"), place.key) for name in wide)
             # Code that reads the weight itself would miss the scales.
-            and f".{child}.weight" not in _source(type(self.skeleton.get_submodule(parent)))
+            and f".{child}.weight" not in _source(parent_class)
         )
 
     def worth_quantizing(self, place: Place) -> bool:
@@ -204,7 +205,7 @@ class Layout:
 
 
 @functools.cache
-def _source(kind: type) -> str:
+def _source(kind: Any) -> str:
     try:
         return "".join(inspect.getsource(base) for base in kind.__mro__ if _is_model_code(base))
     except (OSError, TypeError):  # a class that has no file

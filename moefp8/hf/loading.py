@@ -144,7 +144,8 @@ class Supplier:
 
     def _experts(self, key: str, names: list[str]) -> Pair:
         place = self.layout.locate(names[0])
-        form, device = self.layout.forms[place.module], get_device(self.device_map, key, True)
+        form = self.layout.forms[place.module]
+        device = torch.device(get_device(self.device_map, key, valid_torch_device=True))
         tensors = self.weights.checkpoint.tensors
         pieces = (
             piece

@@ -119,7 +119,7 @@ class _QuantizeExperts(ConversionOps):
     def __init__(self, forms: dict[str, ExpertsForm]) -> None:
         self.forms = forms
 
-    def convert(self, input_dict: dict[str, Any], *args: Any, **options: Any) -> dict[str, Tensor]:
+    def convert(self, input_dict: dict[str, Any], *args: Any, **options: Any) -> dict[str, Any]:
         ((key, value),) = input_dict.items()
         tensor = value[0] if isinstance(value, list) else value
         module, _, leaf = key.rpartition(".")

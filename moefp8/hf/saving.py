@@ -87,7 +87,7 @@ def _plan(model: PreTrainedModel) -> tuple[Contents, dict[str, Any]]:
     made = getattr(model, "_weight_conversions", None)
     steps = [step for transform in made or () for step in getattr(transform, "operations", ())]
     dequantized = any(hasattr(step, "hf_quantizer") for step in steps)
-    layout.skeleton._weight_conversions = None if dequantized else made
+    vars(layout.skeleton)["_weight_conversions"] = None if dequantized else made
     shapes = {key: layout.state[key] for key in scales}
     stored = revert_weight_conversion(layout.skeleton, floats | shapes)
 

@@ -86,7 +86,8 @@ class Source:
                 "moefp8 runs no remote code: load it yourself and call moefp8.replace_experts"
             )
         try:
-            return CONFIG_MAPPING[kind].from_dict(settings, return_unused_kwargs=True, **overrides)
+            config_class: Any = CONFIG_MAPPING[kind]
+            return config_class.from_dict(settings, return_unused_kwargs=True, **overrides)
         except Exception as error:  # transformers' validators have error types of their own
             raise ValueError(f"{self.folder / reader.CONFIG} is not valid: {error}") from error
 

@@ -44,7 +44,7 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
         if (shared := getattr(model.get_submodule(name), "config", None)) is not None:
             shared.quantization_config = config
     if isinstance(model, PreTrainedModel):
-        model.hf_quantizer = FP8ExpertsQuantizer(config)
+        vars(model)["hf_quantizer"] = FP8ExpertsQuantizer(config)
     install_save(model)
     for layer in swapped:
         layer.batch_invariant = batch_invariant
