@@ -1,6 +1,31 @@
 """The host side of the GPU kernels: choose a Spec, load its kernel, launch it."""
 
+from moefp8.kernels.cache import cache_dir, precompile
+from moefp8.kernels.catalogue import all_specs, expert_specs, linear_specs, router_specs
+from moefp8.kernels.grouped_contiguous import grouped_gemm, labelled_gemm
+from moefp8.kernels.layer import experts
+from moefp8.kernels.masked import masked_gemm
 from moefp8.kernels.memory import addressable, empty_quantized
+from moefp8.kernels.product import gemm
+from moefp8.kernels.rowwise import quantize, route
 from moefp8.kernels.support import run_on, why_not
 
-__all__ = ["addressable", "empty_quantized", "run_on", "why_not"]
+__all__ = [
+    "addressable",
+    "all_specs",
+    "cache_dir",
+    "empty_quantized",
+    "experts",
+    "expert_specs",
+    "gemm",
+    "grouped_gemm",
+    "labelled_gemm",
+    "linear_specs",
+    "masked_gemm",
+    "precompile",
+    "quantize",
+    "route",
+    "router_specs",
+    "run_on",
+    "why_not",
+]

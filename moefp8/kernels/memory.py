@@ -12,7 +12,8 @@ def is_addressable(t: Tensor) -> bool:
     """Whether t's rows are contiguous and aligned."""
     *outer, inner = t.stride()
     step = ALIGNMENT // t.element_size()
-    return inner == 1 and not t.data_ptr() % ALIGNMENT and not any(s % step for s in outer)
+    aligned = not (t.data_ptr() % ALIGNMENT or any(s % step or not s for s in outer))
+    return inner == 1 and aligned
 
 
 def empty_addressable(like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -35,3 +36,8 @@ def empty_quantized(x: Tensor) -> tuple[Tensor, Tensor]:
     else:
         scale = x.new_empty((blocks(k),), dtype=torch.float32)
     return empty_addressable(x, torch.float8_e4m3fn), scale
+
+
+def scratch(size: int, device: torch.device) -> Tensor:
+    """Bytes for one call. Nothing outlives a call, so streams, threads and graphs share nothing."""
+    return torch.empty(size, dtype=torch.uint8, device=device)

@@ -1,0 +1,97 @@
+"""The kernels' run-time arguments: plain integers on the host, traced ones in a kernel.
+
+Addresses and strides are in bytes. Raw addresses keep a launch to a few microseconds of host time,
+and let one allocation hold all of a layer's scratch.
+"""
+
+from typing import Annotated, NamedTuple
+
+Long = Annotated[int, 64]  # every other integer has 32 bits
+
+DENSE, CONTIGUOUS, MASKED, LABELLED = range(4)  # GEMM layouts
+BFLOAT16, FLOAT16, FLOAT32 = range(3)  # for small tensors, whose type a kernel takes at run time
+
+
+class Matrix(NamedTuple):
+    """[groups, rows, columns] with contiguous rows, and its scales if it is in FP8."""
+
+    address: Long
+    group_stride: Long
+    row_stride: Long
+    scales: Long = 0
+    scale_group_stride: Long = 0
+    scale_row_stride: Long = 0
+    scale_block_stride: Long = 0
+
+
+class Problem(NamedTuple):
+    """A GEMM's sizes, and how to run it."""
+
+    layout: int
+    experts: int
+    m: int  # rows of the result; for MASKED, of each expert
+    n: int  # columns of the result
+    k: int
+    blocks: int  # in the grid
+    streamed: int  # each weight is read once, so it should not push other data out of L2
+    early: int  # only the tokens come from the previous kernel: the weights need not wait for it
+    sizes: Long = 0  # int32 ends, counts or labels
+    source: Long = 0  # int32: the token in each row, for a kernel that gathers
+    counter: Long = 0  # an int32 zero that hands out tiles; without it they go round robin
+
+
+class Rows(NamedTuple):
+    """Rows to quantise. Scales are column-major within each group of `group` rows."""
+
+    count: int
+    width: int
+    group: int
+    address: Long
+    stride: Long
+    data: Long
+    data_stride: Long
+    scales: Long
+
+
+class Sort(NamedTuple):
+    """Sorting slots, which are (token, expert) pairs, by expert."""
+
+    slots: int
+    top_k: int
+    experts: int
+    slices: int  # of the slots, one to a block
+    id_bytes: int
+    ids: Long
+    table: Long  # int32 [slices, experts]: the counts, where there are several slices
+    ends: Long  # int32 [experts]
+    source: Long  # int32 [slots]: each sorted row's token
+    position: Long  # int32 [slots]: each slot's sorted row, or -1
+    counters: Long  # two int32 that are set to zero, for the GEMMs
+
+
+class Combine(NamedTuple):
+    tokens: int
+    top_k: int
+    vectors: int  # of 8 values in a row; the rows of `y` and `out` have no other padding
+    gate_type: int
+    gates: Long
+    position: Long
+    y: Long
+    out: Long
+
+
+class Routing(NamedTuple):
+    tokens: int
+    experts: int
+    top_k: int
+    groups: int
+    top_groups: int
+    summed: int  # how many of its best experts a group's score adds up: 1 or 2
+    normalize: int
+    logit_type: int
+    bias_type: int
+    scale: float
+    logits: Long
+    bias: Long  # or 0
+    ids: Long
+    gates: Long

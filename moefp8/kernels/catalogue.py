@@ -1,0 +1,38 @@
+"""The kernels that a module can ask for, at any token count: what `precompile` builds."""
+
+import torch
+
+from moefp8.constants import SCALE_BLOCK
+from moefp8.kernels import heuristics
+from moefp8.kernels.launch import FLOAT_NAMES
+from moefp8.kernels.spec import CombineSpec, CountSpec, QuantizeSpec, RouteSpec, Spec
+
+
+def expert_specs(hidden: int, inter: int, dtype: torch.dtype, fused: bool = True) -> list[Spec]:
+    """For `FP8Experts` on activations of this type; not `fused` with an activation or biases."""
+    name = FLOAT_NAMES[dtype]
+    down = heuristics.candidates("bfloat16")
+    if not fused:
+        return [QuantizeSpec(name), *linear_specs(torch.float32), *down]
+    specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name), *down]
+    specs += heuristics.candidates("swiglu", gather=True)
+    if inter % SCALE_BLOCK == 0:
+        specs.append(QuantizeSpec("float32", "swiglu"))
+        specs += [heuristics.narrow(m, 64, "float32", True) for m in heuristics.NARROW]
+    return specs
+
+
+def linear_specs(dtype: torch.dtype) -> list[Spec]:
+    """For `FP8Linear`, `quantize` and the GEMMs, with activations and results of this type."""
+    return [QuantizeSpec(FLOAT_NAMES[dtype]), *heuristics.candidates(FLOAT_NAMES[dtype])]
+
+
+def router_specs() -> list[Spec]:
+    return [RouteSpec("softmax"), RouteSpec("sigmoid")]
+
+
+def all_specs() -> list[Spec]:
+    specs = router_specs()
+    for dtype in FLOAT_NAMES:
+        specs += expert_specs(SCALE_BLOCK, SCALE_BLOCK, dtype) + linear_specs(dtype)
+    return list(dict.fromkeys(specs))

@@ -1,0 +1,42 @@
+"""From a Spec to an object file. This needs no GPU."""
+
+import typing
+from pathlib import Path
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.cute.runtime import make_fake_stream
+
+from moefp8.kernels import arguments
+from moefp8.kernels.device import combine, gemm, quantize, route, sort
+from moefp8.kernels.spec import CombineSpec, CountSpec, GemmSpec, QuantizeSpec, RouteSpec, Spec
+
+_LAUNCHERS: dict[type, tuple[Any, ...]] = {
+    GemmSpec: (gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
+    QuantizeSpec: (quantize.launch, arguments.Rows, arguments.Sort),
+    CountSpec: (sort.launch, arguments.Sort),
+    CombineSpec: (combine.launch, arguments.Combine),
+    RouteSpec: (route.launch, arguments.Routing),
+}
+_TRACED = {int: Int32, arguments.Long: Int64, float: Float32}
+
+
+def _placeholder(record: type) -> Any:
+    fields = typing.get_type_hints(record, include_extras=True).values()
+    return record(*(_TRACED[field](0) for field in fields))
+
+
+def build(spec: Spec, arch: str, path: Path, symbol: str, keep_ptx: bool = False) -> None:
+    """Write the object file, and on request the PTX beside it."""
+    launcher, *records = _LAUNCHERS[type(spec)]
+    stream = make_fake_stream(use_tvm_ffi_env_stream=False)
+    options = f"--enable-tvm-ffi --gpu-arch {arch} --divmod-semantics=legacy"
+    if keep_ptx:
+        options += f" --keep-ptx --keep-cubin --dump-dir {path.parent}"
+
+    @cute.jit
+    def entry(records: tuple, stream: Any) -> None:
+        launcher(spec, *records, stream)
+
+    compiled = cute.compile(entry, tuple(map(_placeholder, records)), stream, options=options)
+    compiled.export_to_c(str(path), function_name=symbol)

@@ -1,0 +1,122 @@
+"""The GEMM's shared memory, and the barriers that pass it between the warps.
+
+    scheduler --mailbox--> weight loader, token loaders --ring of stages--> math warpgroups
+
+A stage's `full` barrier completes when all its loads have landed. Its `empty` barrier completes
+when the math warps of *both* blocks of a cluster have read it, whether or not that tile was
+multicast, because the next tile may be. The first stage of a tile also tells the math warps which
+tile it is, and one last stage tells them that there are no more.
+"""
+
+from typing import Any, NamedTuple
+
+from cutlass import Int32, cute, select_
+
+from moefp8.constants import SCALE_BLOCK
+from moefp8.kernels.device import ptx
+from moefp8.kernels.protocol import arrivals
+from moefp8.kernels.spec import GemmSpec
+
+
+class Tile(NamedTuple):
+    expert: Int32  # negative once there are no more tiles
+    row: Int32
+    column: Int32
+    rows: Int32
+    shared: Int32
+
+
+def words(tile: Tile) -> list[Any]:
+    return [tile.expert, tile.row, tile.column, tile.rows * 4 + tile.shared]
+
+
+def read_tile(address: Int32) -> Tile:
+    expert, row, column, rest = map(cute.arch.make_warp_uniform, ptx.load(address, count=4))
+    return Tile(expert, row, column, rest >> 2, rest & 3)
+
+
+class Stage(NamedTuple):
+    """Addresses. Operands are [depth, rows, 128] and swizzled; scales are [depth, rows or 2]."""
+
+    weights: Int32
+    tokens: Int32
+    token_scales: Int32
+    weight_scales: Int32
+    tile: Int32
+    full: Int32
+    empty: Int32
+
+
+class Mailbox(NamedTuple):
+    """Addresses. Each block has a mailbox, but only the first block's `empty` barrier is used."""
+
+    tile: Int32
+    full: Int32
+    empty: Int32
+
+
+def epilogue_memory(spec: GemmSpec) -> Int32:
+    return ptx.shared_memory() + spec.stages * spec.operand_bytes
+
+
+def stage(spec: GemmSpec, index: Any) -> Stage:
+    weights = ptx.shared_memory() + index * spec.operand_bytes
+    notes = epilogue_memory(spec) + spec.epilogue_bytes + index * spec.note_bytes
+    end = notes + spec.note_bytes
+    tokens = weights + spec.depth * spec.tile_n * SCALE_BLOCK
+    weight_scales = notes + spec.depth * spec.tile_m * 4
+    return Stage(weights, tokens, notes, weight_scales, end - 32, end - 16, end - 8)
+
+
+def mailbox(spec: GemmSpec) -> Mailbox:
+    end = ptx.shared_memory() + spec.shared_bytes
+    return Mailbox(end - 32, end - 16, end - 8)
+
+
+def initialise(spec: GemmSpec, thread: Int32) -> None:
+    counts, own, mail = arrivals(spec), stage(spec, thread), mailbox(spec)
+    ptx.barrier_init(own.full, counts.stage_full, thread < spec.stages)
+    ptx.barrier_init(own.empty, counts.stage_empty, thread < spec.stages)
+    ptx.barrier_init(mail.full, counts.mail_full, thread == 0)
+    ptx.barrier_init(mail.empty, counts.mail_empty, thread == 0)
+    cute.arch.mbarrier_init_fence()
+
+
+def advance(spec: GemmSpec, index: Int32, phase: Int32) -> tuple[Int32, Int32]:
+    wraps = index == spec.stages - 1
+    return select_(wraps, Int32(0), index + 1), phase ^ Int32(wraps)
+
+
+def release(spec: GemmSpec, read: Stage) -> None:
+    """One arrival from this math warp at each block of the cluster."""
+    lane = cute.arch.lane_idx()
+    if spec.cluster == 1:
+        ptx.arrive(read.empty, lane == 0)
+    else:
+        ptx.arrive_in_cluster(ptx.in_block(read.empty, lane & 1), lane < 2)
+
+
+def post(spec: GemmSpec, tile: Tile) -> None:
+    """Lane r puts its tile in the mailbox of block r."""
+    mail, lane = mailbox(spec), cute.arch.lane_idx()
+    if spec.cluster == 1:
+        ptx.store(mail.tile, *words(tile), where=lane == 0)
+        ptx.arrive(mail.full, lane == 0)
+    else:
+        there = (ptx.in_block(address, lane & 1) for address in (mail.tile, mail.full))
+        ptx.send_in_cluster(*there, words(tile), lane < 2)
+
+
+def collect(spec: GemmSpec, phase: Int32) -> Tile:
+    mail = mailbox(spec)
+    ptx.wait(mail.full, phase)
+    return read_tile(mail.tile)
+
+
+def ask_for_next(spec: GemmSpec, now: Any) -> None:
+    """One arrival from this loader warp, which has read its mailbox, at the scheduler."""
+    mail, one_lane = mailbox(spec), now & (cute.arch.lane_idx() == 0)
+    if spec.cluster == 1:
+        ptx.arrive(mail.empty, one_lane)
+    else:
+        ptx.arrive_in_cluster(ptx.in_block(mail.empty, 0), one_lane)

@@ -1,0 +1,218 @@
+"""Single instructions on raw addresses: Int32 for shared memory, Int64 for global memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass._mlir.dialects import llvm
+
+_CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2 policies
+
+
+def asm(
+    text: str,
+    *inputs: Any,
+    outputs: Sequence[type] = (),
+    where: Any = None,
+    pure: bool = False,
+    in_place: int = 0,
+) -> Any:
+    """Inline PTX whose operands $0, $1, ... are the outputs and then the inputs.
+
+    The last `in_place` inputs are the outputs' registers. With `where`, the instruction is predicated, and its outputs are zero when it is skipped.
+    """
+    values = [Int32(v) if isinstance(v, int | Boolean) else v for v in inputs]
+    if where is not None:
+        zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(len(outputs)))
+        guard = len(outputs) + len(values)
+        text = f"{{ .reg .pred go; setp.ne.b32 go, ${guard}, 0; {zeros}@go {text} }}"
+        values.append(Int32(where))
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs]
+    constraints += [_CONSTRAINTS[type(v)] for v in values[: len(values) - in_place]]
+    constraints += map(str, range(in_place))
+    types = [kind.mlir_type for kind in outputs]  # type: ignore[attr-defined]
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None,
+        [v.ir_value() for v in values],
+        text,
+        ",".join(constraints),
+        has_side_effects=not pure,
+    )
+    if len(outputs) > 1:
+        return [kind(llvm.extractvalue(types[i], result, [i])) for i, kind in enumerate(outputs)]
+    return outputs[0](result) if outputs else None
+
+
+def _operands(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def _access(address: Any, count: int) -> str:
+    space = "shared" if isinstance(address, Int32) else "global"
+    return f"{space}{f'.v{count}' if count > 1 else ''}.b32"
+
+
+def load(address: Any, kind: type = Int32, count: int = 1, where: Any = None) -> Any:
+    """One word, or a list of 2 or 4."""
+    text = f"ld.{_access(address, count)} {_operands(0, count)}, [${count}];"
+    return asm(text, address, outputs=[kind] * count, where=where)
+
+
+def store(address: Any, *words: Any, where: Any = None) -> None:
+    text = f"st.{_access(address, len(words))} [$0], {_operands(1, len(words))};"
+    asm(text, address, *words, where=where)
+
+
+def store_low(address: Any, word: Int32, bits: int, where: Any = None) -> None:
+    """The low 8 or 16 bits of a word."""
+    asm(f"st.{_access(address, 1)[:-2]}{bits} [$0], $1;", address, word, where=where)
+
+
+def fetch_and_increment(address: Any, where: Any) -> Int32:
+    space = "cta.shared" if isinstance(address, Int32) else "gpu.global"
+    return asm(f"atom.relaxed.{space}.add.s32 $0, [$1], 1;", address, outputs=[Int32], where=where)
+
+
+def increment(address: Int32, where: Any) -> None:
+    asm("red.relaxed.cta.shared.add.s32 [$0], 1;", address, where=where)
+
+
+def shared_memory() -> Int32:
+    """The start of the block's dynamic shared memory."""
+    return Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
+
+
+# Barriers in shared memory
+
+
+def barrier_init(barrier: Int32, arrivals: Any, where: Any) -> None:
+    asm("mbarrier.init.shared.b64 [$0], $1;", barrier, arrivals, where=where)
+
+
+def wait(barrier: Int32, phase: Any) -> None:
+    """Until the phase of this parity has completed."""
+    attempt = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
+    asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", barrier, phase)
+
+
+def has_completed(barrier: Int32, phase: Any) -> Int32:
+    test = "mbarrier.test_wait.parity.shared.b64 done, [$1], $2;"
+    return asm(f"{{ .reg .pred done; {test} selp.b32 $0, 1, 0, done; }}", barrier, phase, outputs=[Int32])
+
+
+def arrive(barrier: Int32, where: Any = None) -> None:
+    asm("mbarrier.arrive.shared.b64 _, [$0];", barrier, where=where)
+
+
+def arrive_expecting(barrier: Int32, size: Any) -> None:
+    """Arrive, and hold the phase open until `size` more bytes have landed."""
+    asm("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", barrier, size)
+
+
+def arrive_after_copies(barrier: Int32, where: Any = None) -> None:
+    """Arrive once this thread's `copy` calls have landed."""
+    asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier, where=where)
+
+
+def in_block(address: Int32, rank: Any) -> Int32:
+    """The same place in the shared memory of a block of this cluster."""
+    return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, outputs=[Int32], pure=True)
+
+
+def arrive_in_cluster(barrier: Int32, where: Any) -> None:
+    asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, where=where)
+
+
+def send_in_cluster(address: Int32, barrier: Int32, words: Sequence[Any], where: Any) -> None:
+    """Store four words in a block of this cluster, and complete its barrier when they are there."""
+    asm("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], 16;", barrier, where=where)
+    instruction = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+    asm(f"{instruction} [$0], {_operands(2, 4)}, [$1];", address, barrier, *words, where=where)
+
+
+# Asynchronous copies
+
+
+def copy(target: Int32, source: Int64, size: int, real: Any, where: Any = None) -> None:
+    """4 or 16 bytes into shared memory. Unless `real`, they are zeros and nothing is read."""
+    level = "cg" if size == 16 else "ca"
+    guard = "" if where is None else "setp.ne.b32 go, $3, 0; @go "
+    text = f"setp.eq.b32 zero, $2, 0; {guard}cp.async.{level}.shared.global [$0], [$1], {size}, zero;"
+    asm(f"{{ .reg .pred zero, go; {text} }}", target, source, real, 1 if where is None else where)
+
+
+def map_address(tensor_map: Any) -> Int64:
+    return Int64(tensor_map.get_ptr().toint())
+
+
+def prefetch_map(tensor_map: Int64) -> None:
+    asm("prefetch.tensormap [$0];", tensor_map)
+
+
+def tma_load(
+    target: Int32, barrier: Int32, tensor_map: Int64, at: Sequence[Any], policy: Int64, both: bool
+) -> None:
+    """A box into this block's shared memory, or into that of `both` blocks of the cluster."""
+    instruction = (
+        f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        f"{'.multicast::cluster' * both}.L2::cache_hint"
+    )
+    operands = f"[$0], [$2, {_operands(4, len(at))}], [$1], {'mask, ' * both}$3"
+    text = f"{{ .reg .b16 mask; mov.b16 mask, 3; {instruction} {operands}; }}"
+    asm(text, target, barrier, tensor_map, policy, *at)
+
+
+def tma_store(tensor_map: Int64, at: Sequence[Any], source: Int32) -> None:
+    instruction = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
+    asm(f"{instruction} [$0, {_operands(2, len(at))}], [$1];", tensor_map, source, *at)
+
+
+def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
+    asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_operands(1, 4)};", address, *words)
+
+
+# Tensor cores
+
+_MMA_DEPTH = 32  # FP8 values along K in one instruction
+_SWIZZLED_ROWS = 0x40000040  # a descriptor's high word: 128-byte swizzle, 1024 bytes to 8 rows
+
+
+def descriptor(address: Int32) -> Int32:
+    """The low word that describes an operand tile. It counts in units of 16 bytes."""
+    return ((address & 0x3FFFF) >> 4) | (1 << 16)
+
+
+def start_products(
+    pairs: Sequence[tuple[Int32, Int32]], n: int, over: Sequence[Float32] = ()
+) -> list[Float32]:
+    """Start a [64, 128] by [n, 128] product for each pair of descriptors.
+
+    Returns their fragments end to end, which only `finish_products` may touch. They take the
+    registers of the earlier fragments `over`, if given; the assembler would otherwise spill.
+    """
+    size = n // 2
+    total = size * len(pairs)
+    lines = ["{ .reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
+    for step in range(128 // _MMA_DEPTH):
+        for i in range(len(pairs)):
+            for side, name in enumerate("ab"):
+                lines.append(f"add.s32 low, ${total + 2 * i + side}, {step * _MMA_DEPTH // 16};")
+                lines.append(f"mov.b64 {name}, {{low, {_SWIZZLED_ROWS}}};")
+            lines.append(
+                f"wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 "
+                f"{_operands(i * size, size)}, a, b, {int(step > 0)}, 1, 1;"
+            )
+    lines.append("wgmma.commit_group.sync.aligned; }")
+    inputs = [*(d for pair in pairs for d in pair), *over]
+    return asm("\n".join(lines), *inputs, outputs=[Float32] * total, in_place=len(over))
+
+
+def finish_products(fragments: list[Float32]) -> list[Float32]:
+    outputs = [Float32] * len(fragments)
+    return asm("wgmma.wait_group.sync.aligned 0;", *fragments, outputs=outputs, in_place=len(fragments))
+
+
+def offset(address: Int64, index: Int32, stride: Int32) -> Int64:
+    """address + index * stride, recomputed where it is used rather than held in two registers."""
+    return asm("mad.wide.u32 $0, $2, $3, $1;", address, index, stride, outputs=[Int64])

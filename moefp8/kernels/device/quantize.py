@@ -1,0 +1,90 @@
+"""Quantising rows: half a warp to a scale block. The first blocks of the grid may sort instead."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
+
+from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
+from moefp8.kernels.arguments import Rows, Sort
+from moefp8.kernels.device import numerics, ptx, sort
+from moefp8.kernels.device.numerics import SIZE
+from moefp8.kernels.spec import SMALL_BLOCK, QuantizeSpec
+
+VECTOR = 8  # values to a thread
+LANES = SCALE_BLOCK // VECTOR
+
+
+def _unroll(spec: QuantizeSpec) -> int:
+    """Scale blocks to a half warp. SwiGLU runs here only for a few rows, where latency counts."""
+    return 1 if spec.also == "swiglu" else 4
+
+
+def _per_block(spec: QuantizeSpec) -> int:
+    return SMALL_BLOCK // LANES * _unroll(spec)
+
+
+@cute.kernel
+def quantize(spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort) -> None:
+    if cutlass.const_expr(spec.also == "swiglu"):
+        # The down GEMM's weights depend on nothing that is still running.
+        cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    block = cute.arch.block_idx()[0]
+    if cutlass.const_expr(spec.also != "sort"):
+        _quantize_blocks(spec, rows, block)
+    elif block < order.slices:
+        sort.sort_slice(order, block)
+    else:
+        _quantize_blocks(spec, rows, block - order.slices)
+
+
+def _load_words(address: Int64, left: Int32, dtype: str) -> list[Int32]:
+    """Eight values' worth. `left` is how many the row still has."""
+    step = 16 // SIZE[dtype]
+    parts = range(VECTOR // step)
+    return [w for i in parts for w in ptx.load(address + 16 * i, count=4, where=i * step < left)]
+
+
+def _quantize_blocks(spec: QuantizeSpec, rows: Any, block: Int32) -> None:
+    thread, size = cute.arch.thread_idx()[0], SIZE[spec.dtype]
+    per_row, loaded = blocks(rows.width), []
+    for i in range(_unroll(spec)):  # all loads are in flight before the first is used
+        unit = block * _per_block(spec) + i * (SMALL_BLOCK // LANES) + thread // LANES
+        row = numerics.quotient(unit, per_row)
+        column = (unit - row * per_row) * SCALE_BLOCK + thread % LANES * VECTOR
+        left = select_(row < rows.count, rows.width - column, Int32(0))
+        address = rows.address + row * rows.stride + column * size
+        words = _load_words(address, left, spec.dtype)
+        if spec.also == "swiglu":
+            words += _load_words(address + rows.width * size, left, spec.dtype)
+        loaded.append((row, column, left, words))
+
+    for row, column, left, words in loaded:
+        values = numerics.unpack(words, spec.dtype)
+        if spec.also == "swiglu":
+            values = [numerics.swiglu(values[i], values[i + VECTOR]) for i in range(VECTOR)]
+        values = [select_(i < left, value, Float32(0)) for i, value in enumerate(values)]
+        magnitude = numerics.largest_magnitude(values)
+        magnitude = numerics.across_lanes(magnitude, numerics.larger, 1, 2, 4, 8)
+        scale, inverse = numerics.scale_and_inverse(magnitude)
+        pairs = [numerics.to_fp8(*values[i : i + 2], inverse) for i in range(0, VECTOR, 2)]
+        data = [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)]
+        inside = (row < rows.count) & (column < round_up(rows.width, 16))  # pads with zeros
+        ptx.store(rows.data + row * rows.data_stride + column, *data, where=inside)
+        group = numerics.quotient(row, rows.group)
+        at = (group * per_row + column // SCALE_BLOCK - group) * rows.group + row
+        ptx.store(rows.scales + Int64(at) * 4, scale, where=inside & (thread % LANES == 0))
+
+
+@cute.jit
+def launch(spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort, stream: Any) -> None:
+    grid = order.slices + ceil_div(rows.count * blocks(rows.width), _per_block(spec))
+    quantize(spec, rows, order).launch(
+        grid=(grid, 1, 1),
+        block=(SMALL_BLOCK, 1, 1),
+        smem=sort.SHARED_BYTES if spec.also == "sort" else 0,
+        stream=stream,
+        use_pdl=True,
+    )

@@ -1,0 +1,152 @@
+"""Top-k routing: one warp to a token.
+
+Choices are made on integer keys that sort like the scores, so that one instruction finds a warp's
+best, and so that "taken" and "dropped" can rank below every number.
+"""
+
+import operator
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
+
+from moefp8.constants import ceil_div
+from moefp8.kernels.arguments import Routing
+from moefp8.kernels.device import ptx
+from moefp8.kernels.device.numerics import across_lanes, larger, load_float
+from moefp8.kernels.spec import WARP, RouteSpec
+
+WARPS = 4
+UNROLL = 8
+TAKEN = -(2**31)
+DROPPED = TAKEN + 1
+FLOAT_MAX = 3.4028234663852886e38
+ALL_LANES = (1, 2, 4, 8, 16)
+
+
+def _flip(bits: Int32) -> Int32:
+    """From a float's bits to its key, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def _key(value: Float32) -> Int32:
+    return _flip(select_(value == 0, Float32(0), value).bitcast(Int32))
+
+
+def _finite(value: Float32) -> Float32:
+    """NaN becomes the lowest number."""
+    return cute.arch.fmin(cute.arch.fmax(value, -FLOAT_MAX), FLOAT_MAX)
+
+
+@cute.jit
+def _best(keys: Int32, count: Int32, skip: Int32) -> tuple[Int32, Int32]:
+    """The largest of `count` keys in shared memory but for the one at `skip`, and its index."""
+    key, index = Int32(TAKEN), Int32(0)
+    for first in cutlass.range(0, count, UNROLL * WARP, unroll=1):
+        for j in cutlass.range_constexpr(UNROLL):
+            i = first + j * WARP + cute.arch.lane_idx()
+            other = ptx.load(keys + i * 4, where=i < count)
+            better = (i < count) & (i != skip) & (other > key)
+            key, index = select_(better, other, key), select_(better, i, index)
+    top = cute.arch.warp_redux_sync(key, "max")
+    return top, cute.arch.warp_redux_sync(select_(key == top, index, count), "min")
+
+
+def _mark_taken(address: Int32) -> None:
+    cute.arch.sync_warp()
+    ptx.store(address, TAKEN, where=cute.arch.lane_idx() == 0)
+    cute.arch.sync_warp()
+
+
+@cute.jit
+def _score(spec: Constexpr[RouteSpec], job: Routing, token: Int32, scores: Int32, keys: Int32) -> None:
+    lane = cute.arch.lane_idx()
+    top = Float32(-FLOAT_MAX)
+    for first in cutlass.range(0, job.experts, UNROLL * WARP, unroll=1):
+        top = larger(top, _fetch(job, token, first + lane, scores, keys))
+    total = Float32(0)
+    if cutlass.const_expr(spec.scoring == "softmax"):
+        top = across_lanes(top, larger, *ALL_LANES)
+        for e in cutlass.range(lane, job.experts, WARP):
+            total += cute.math.exp(ptx.load(scores + e * 4, Float32) - top)
+        total = across_lanes(total, operator.add, *ALL_LANES)
+    for e in cutlass.range(lane, job.experts, WARP):
+        logit = ptx.load(scores + e * 4, Float32)
+        if cutlass.const_expr(spec.scoring == "softmax"):
+            score = cute.math.exp(logit - top) / total
+        else:
+            score = 1 / (1 + cute.math.exp(-logit))
+        ptx.store(scores + e * 4, score)
+        ptx.store(keys + e * 4, _key(_finite(score + ptx.load(keys + e * 4, Float32))))
+    cute.arch.sync_warp()
+
+
+def _fetch(job: Any, token: Int32, first: Int32, logits: Int32, biases: Int32) -> Float32:
+    """Copy some logits and biases to shared memory, all in flight at once. Returns the largest."""
+    experts = [first + j * WARP for j in range(UNROLL)]
+    row, top = Int64(token) * job.experts, Float32(-FLOAT_MAX)
+    loaded = [
+        (
+            load_float(job.logits, row + e, job.logit_type, e < job.experts),
+            load_float(job.bias, e, job.bias_type, (e < job.experts) & (job.bias != 0)),
+        )
+        for e in experts
+    ]
+    for e, (logit, bias) in zip(experts, loaded, strict=True):
+        ptx.store(logits + e * 4, logit, where=e < job.experts)
+        ptx.store(biases + e * 4, bias, where=e < job.experts)
+        top = larger(top, select_(e < job.experts, logit, top))
+    return top
+
+
+@cute.jit
+def _drop_groups(job: Routing, keys: Int32, group_keys: Int32) -> None:
+    lane, size = cute.arch.lane_idx(), job.experts // job.groups
+    for group in cutlass.range(job.groups, unroll=1):
+        key, index = _best(keys + group * size * 4, size, Int32(-1))
+        if (job.summed == 2) & (size > 1):
+            second = _best(keys + group * size * 4, size, index)[0]
+            key = _key(_flip(key).bitcast(Float32) + _flip(second).bitcast(Float32))
+        ptx.store(group_keys + group * 4, key, where=lane == 0)
+    cute.arch.sync_warp()
+    for _kept in cutlass.range(job.top_groups, unroll=1):
+        _mark_taken(group_keys + _best(group_keys, job.groups, Int32(-1))[1] * 4)
+    for e in cutlass.range(lane, job.experts, WARP):
+        ptx.store(keys + e * 4, DROPPED, where=ptx.load(group_keys + e // size * 4) != TAKEN)
+    cute.arch.sync_warp()
+
+
+@cute.kernel
+def route(spec: Constexpr[RouteSpec], job: Routing) -> None:
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    warp, lane = cute.arch.warp_idx(), cute.arch.lane_idx()
+    token = cute.arch.block_idx()[0] * WARPS + warp
+    scores = ptx.shared_memory() + warp * job.experts * 12
+    keys, spare = scores + job.experts * 4, scores + job.experts * 8
+    if token < job.tokens:
+        _score(spec, job, token, scores, keys)
+        if job.top_groups < job.groups:
+            _drop_groups(job, keys, spare)
+        total = Float32(0)
+        for k in cutlass.range(job.top_k, unroll=1):
+            expert = _best(keys, job.experts, Int32(-1))[1]
+            total += ptx.load(scores + expert * 4, Float32)
+            ptx.store(spare + k * 4, expert, where=lane == 0)
+            _mark_taken(keys + expert * 4)
+        divisor = select_(job.normalize != 0, total + 1e-20, Float32(1))
+        for k in cutlass.range(lane, job.top_k, WARP, unroll=1):
+            expert, slot = ptx.load(spare + k * 4), (Int64(token) * job.top_k + k) * 4
+            ptx.store(job.ids + slot, expert)
+            ptx.store(job.gates + slot, ptx.load(scores + expert * 4, Float32) / divisor * job.scale)
+
+
+@cute.jit
+def launch(spec: Constexpr[RouteSpec], job: Routing, stream: Any) -> None:
+    route(spec, job).launch(
+        grid=(ceil_div(job.tokens, WARPS), 1, 1),
+        block=(WARPS * WARP, 1, 1),
+        smem=WARPS * job.experts * 12,
+        stream=stream,
+        use_pdl=True,
+    )

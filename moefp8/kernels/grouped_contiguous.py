@@ -1,0 +1,32 @@
+"""The GEMM on rows that are sorted by expert."""
+
+import torch
+from torch import Tensor
+
+from moefp8.kernels import heuristics, launch
+from moefp8.kernels.arguments import CONTIGUOUS, LABELLED
+from moefp8.kernels.heuristics import Choice, Shape
+from moefp8.kernels.product import Pair, multiply
+
+
+def grouped_gemm(a: Pair, b: Pair, ends: Tensor, out: Tensor, choice: Choice | None = None) -> None:
+    """Experts are ragged and unpadded: expert e has the rows from `ends[e - 1]` to `ends[e]`."""
+    m, (experts, n, k) = len(out), b[0].shape
+
+    def real_rows() -> Tensor:
+        return torch.arange(m, device=out.device) < ends.max()
+
+    shape = Shape(experts, m, m, n, k)
+    multiply(CONTIGUOUS, a, b, out, shape, choice, ends, real_rows)
+
+
+def labelled_gemm(
+    a: Pair, b: Pair, labels: Tensor, out: Tensor, choice: Choice | None = None
+) -> None:
+    """Each 128 rows hold one expert's rows and then padding, which `labels` marks with -1."""
+    m, (experts, n, k) = len(out), b[0].shape
+    shape = Shape(experts, m, m, n, k)
+    if choice is None and out.numel() and experts:
+        sms = launch.multiprocessors(out.device)
+        choice = heuristics.choose_labelled(shape, launch.FLOAT_NAMES[out.dtype], sms)
+    multiply(LABELLED, a, b, out, shape, choice, labels, lambda: (labels >= 0) & (labels < experts))

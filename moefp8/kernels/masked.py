@@ -1,0 +1,21 @@
+"""The GEMM on a buffer of fixed capacity for each expert."""
+
+import torch
+from torch import Tensor
+
+from moefp8.kernels.arguments import MASKED
+from moefp8.kernels.heuristics import Choice, Shape
+from moefp8.kernels.product import Pair, multiply
+
+
+def masked_gemm(
+    a: Pair, b: Pair, counts: Tensor, out: Tensor, expected_rows: int, choice: Choice | None = None
+) -> None:
+    """Expert e has the first `counts[e]` rows of a[e]."""
+    capacity, (experts, n, k) = out.shape[1], b[0].shape
+
+    def real_rows() -> Tensor:
+        return torch.arange(capacity, device=out.device) < counts[:, None]
+
+    shape = Shape(experts, experts * min(max(1, expected_rows), capacity), capacity, n, k)
+    multiply(MASKED, a, b, out, shape, choice, counts, real_rows)

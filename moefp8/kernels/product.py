@@ -1,0 +1,68 @@
+"""The launch that the dense, contiguous and masked GEMMs share."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moefp8.kernels import cache, heuristics, launch, memory
+from moefp8.kernels.arguments import DENSE, Problem
+from moefp8.kernels.heuristics import Choice, Shape
+
+Pair = tuple[Tensor, Tensor]
+
+
+def multiply(
+    layout: int,
+    a: Pair,
+    b: Pair,
+    out: Tensor,
+    shape: Shape,
+    choice: Choice | None,
+    sizes: Tensor | None = None,
+    real_rows: Callable[[], Tensor] | None = None,
+) -> None:
+    """Write a @ b.T to `out`. `choice` overrides the heuristic, for tests and sweeps.
+
+    `real_rows` gives the mask of the rows to write, and is needed only for an unusual `out`.
+    """
+    if 0 in (out.numel(), shape.experts):
+        return
+    m, k = a[0].shape[-2:]
+    launch.check_index("a", "rows or channels", max(m, k))
+    launch.check_index("out", "tiles", out.numel() // 512)
+    launch.check_index("b", "rows", shape.n)
+    if k == 0 or not memory.is_addressable(out):
+        result = memory.empty_addressable(out, out.dtype)
+        if k == 0:
+            result.zero_()
+        else:
+            multiply(layout, a, b, result, shape, choice, sizes)
+        out.copy_(result if real_rows is None else result.where(real_rows()[..., None], out))
+        return
+
+    sms = launch.multiprocessors(out.device)
+    choice = choice or heuristics.choose(shape, launch.FLOAT_NAMES[out.dtype], sms)
+    # Temporaries stay referenced until the launch, so that no other thread is given their memory.
+    tokens, weights = memory.addressable(a[0]), memory.addressable(b[0])
+    sizes = None if sizes is None else sizes.contiguous()
+    counter = out.new_zeros(1, dtype=torch.int32) if choice.counted else None
+    problem = Problem(
+        layout,
+        shape.experts,
+        m,
+        shape.n,
+        k,
+        blocks=choice.blocks,
+        streamed=choice.streamed,
+        early=False,
+        sizes=0 if sizes is None else sizes.data_ptr(),
+        counter=0 if counter is None else counter.data_ptr(),
+    )
+    operands = launch.matrix(tokens, a[1]), launch.matrix(weights, b[1]), launch.matrix(out)
+    launch.run(out.device, [(cache.load(choice.spec), (problem, *operands))])
+
+
+def gemm(a: Pair, b: Pair, out: Tensor, choice: Choice | None = None) -> None:
+    (m, k), n = a[0].shape, b[0].shape[0]
+    multiply(DENSE, a, b, out, Shape(1, m, m, n, k), choice)

@@ -1,0 +1,31 @@
+"""The numbers of the GEMM's barrier protocol, which the kernel and the tests' model of it share."""
+
+from typing import NamedTuple
+
+from moefp8.kernels.spec import WARP, WARPGROUP, GemmSpec
+
+TOKEN_WARPS = 2  # with the scheduler and the weight loader, they make up the producer warpgroup
+LOOKAHEAD = 4  # stages before a tile's end at which the next is claimed: late, to balance the load
+
+
+class Arrivals(NamedTuple):
+    """What completes one phase of each barrier."""
+
+    stage_full: int
+    stage_empty: int
+    mail_full: int
+    mail_empty: int
+
+
+def weight_scale_lanes(spec: GemmSpec) -> int:
+    return 2 * spec.depth
+
+
+def arrivals(spec: GemmSpec) -> Arrivals:
+    tma_issuers = 1 if spec.gather else 2
+    return Arrivals(
+        stage_full=tma_issuers + weight_scale_lanes(spec) + TOKEN_WARPS * WARP,
+        stage_empty=spec.cluster * spec.math_groups * WARPGROUP // WARP,
+        mail_full=1,
+        mail_empty=spec.cluster * (1 + TOKEN_WARPS),
+    )

@@ -1,0 +1,71 @@
+"""Quantising and routing as operations of their own."""
+
+import torch
+from torch import Tensor
+
+from moefp8.kernels import cache, launch, memory
+from moefp8.kernels.arguments import Routing, Rows, Sort
+from moefp8.kernels.spec import MAX_EXPERTS, QuantizeSpec, RouteSpec
+
+NO_SORT = Sort._make([0] * len(Sort._fields))
+
+
+def quantize(x: Tensor, data: Tensor, scale: Tensor) -> None:
+    """Fill `data` and `scale`, which come from `empty_quantized(x)`."""
+    if x.numel() == 0:
+        return
+    width = x.shape[-1]
+    launch.check_index("x", "blocks or channels", max(scale.numel(), width))
+    flat = memory.addressable(x.reshape(-1, width))
+    rows = Rows(
+        count=len(flat),
+        width=width,
+        group=x.shape[-2] if x.dim() > 1 else 1,
+        address=flat.data_ptr(),
+        stride=flat.stride(0) * flat.element_size(),
+        data=data.data_ptr(),
+        data_stride=data.stride(-2) if x.dim() > 1 else 0,
+        scales=scale.data_ptr(),
+    )
+    launch.run(x.device, [(cache.load(QuantizeSpec(launch.FLOAT_NAMES[x.dtype])), (rows, NO_SORT))])
+
+
+def route(
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    scoring: str,
+    groups: int,
+    top_groups: int,
+    group_score: str,
+    normalize: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    if experts > MAX_EXPERTS:
+        raise ValueError(f"logits must have at most {MAX_EXPERTS} experts on a GPU, got {experts}")
+    launch.check_index("logits", "tokens", tokens)
+    ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
+    gates = logits.new_empty((tokens, top_k), dtype=torch.float32)
+    if tokens == 0:
+        return ids, gates
+    logits, bias = logits.contiguous(), None if bias is None else bias.contiguous()
+    job = Routing(
+        tokens,
+        experts,
+        top_k,
+        groups,
+        top_groups,
+        summed=2 if group_score == "top2" else 1,
+        normalize=normalize,
+        logit_type=launch.FLOAT_CODES[logits.dtype],
+        bias_type=0 if bias is None else launch.FLOAT_CODES[bias.dtype],
+        scale=scale,
+        logits=logits.data_ptr(),
+        bias=0 if bias is None else bias.data_ptr(),
+        ids=ids.data_ptr(),
+        gates=gates.data_ptr(),
+    )
+    spec = RouteSpec("softmax" if scoring == "softmax" else "sigmoid")
+    launch.run(logits.device, [(cache.load(spec), (job,))])
+    return ids, gates

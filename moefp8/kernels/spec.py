@@ -1,0 +1,119 @@
+"""A Spec is a kernel's compile-time parameters and its cache key. The token count is never in it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from moefp8.constants import SCALE_BLOCK, round_up
+
+Float = Literal["bfloat16", "float16", "float32"]
+Share = Literal["none", "weights", "activations"]
+
+WARP = 32
+WARPGROUP = 128
+MMA_ROWS = 64  # the side of a WGMMA that has a fixed size
+WIDE = 128  # the token tile that is not swapped
+SHARED_BYTES = 232_448  # the most that one Hopper block may have
+SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
+MAX_EXPERTS = 4096  # routing and sorting keep a word for each expert in shared memory
+SMALL_BLOCK = 256  # threads in a block of the kernels around the GEMMs
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """A block-scaled GEMM for every layout, and any E, N and K."""
+
+    tile_m: int  # tokens; under WIDE the operands are swapped, so that tokens take the narrow side
+    tile_n: int  # weight rows
+    share: Share = "none"  # the operand that a two-block cluster prefers to multicast
+    out: Float | Literal["swiglu"] = "bfloat16"  # "swiglu" activates and requantises to FP8
+    gather: bool = False  # token rows come through a list of indices, not by TMA
+    depth: int = 1  # scale blocks of K in one stage
+    slabs: int = 2  # store buffers for each warp of a wide tile
+    max_stages: int = 8
+    tune: int = 0
+
+    def __post_init__(self) -> None:
+        widths = (256,) if self.swiglu else (64, 128, 256) if self.swapped else (128, 256)
+        if self.tile_m not in (8, 16, 32, 64, WIDE) or self.tile_n not in widths:
+            raise ValueError(f"there is no kernel with the tile of {self}")
+        if self.depth > 1 and not self.swapped:
+            raise ValueError(f"a wide tile has depth 1, got {self}")
+
+    @cached_property
+    def swapped(self) -> bool:
+        return self.tile_m < WIDE
+
+    @cached_property
+    def swiglu(self) -> bool:
+        return self.out == "swiglu"
+
+    @cached_property
+    def columns(self) -> int:
+        """Of the result, in one tile. With SwiGLU each takes a gate row and an up row."""
+        return self.tile_n // 2 if self.swiglu else self.tile_n
+
+    @cached_property
+    def cluster(self) -> int:
+        return 1 if self.share == "none" else 2
+
+    @property
+    def math_groups(self) -> int:
+        return min(2, self.tile_n // MMA_ROWS)
+
+    # Shared memory: the stages' operands, the epilogue's buffers, then everything small.
+
+    @property
+    def operand_bytes(self) -> int:
+        return (self.tile_n + self.tile_m) * self.depth * SCALE_BLOCK
+
+    @property
+    def note_bytes(self) -> int:
+        """A stage's token scales, weight scales, tile and two barriers."""
+        return round_up((self.tile_m + 2) * self.depth * 4, 16) + 32
+
+    @property
+    def epilogue_bytes(self) -> int:
+        warps = self.math_groups * WARPGROUP // WARP
+        if self.swapped:
+            return self.swiglu * warps * self.tile_m * 4
+        return warps * (SLAB_BYTES + 128 if self.swiglu else self.slabs * SLAB_BYTES)
+
+    @property
+    def stages(self) -> int:
+        room = SHARED_BYTES - self.epilogue_bytes - 32
+        return min(self.max_stages, room // (self.operand_bytes + self.note_bytes))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.operand_bytes + self.note_bytes) + self.epilogue_bytes + 32
+
+
+@dataclass(frozen=True)
+class QuantizeSpec:
+    """Quantise rows, and beside that do one more step of the layer."""
+
+    dtype: Float
+    also: Literal["nothing", "sort", "swiglu"] = "nothing"
+
+
+@dataclass(frozen=True)
+class CountSpec:
+    """Count each expert's tokens in slices of a long batch, ahead of the sort."""
+
+
+@dataclass(frozen=True)
+class CombineSpec:
+    """The weighted sum of each token's expert rows."""
+
+    dtype: Float
+
+
+@dataclass(frozen=True)
+class RouteSpec:
+    """Top-k routing."""
+
+    scoring: Literal["softmax", "sigmoid"]
+
+
+Spec = GemmSpec | QuantizeSpec | CountSpec | CombineSpec | RouteSpec
