@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from moefp8.layers import FP8Experts, FP8Linear, FP8MoE, Router
+from moefp8.layers import ExpertParallel, FP8Experts, FP8Linear, FP8MoE, Router
 from moefp8.matmul import gemm, grouped_gemm, masked_gemm
 from moefp8.quant import FP8Tensor, quantize, quantize_weight
 from moefp8.routing import route
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from moefp8.hf import FP8ExpertsConfig, convert, from_pretrained, replace_experts
 
 __all__ = [
+    "ExpertParallel",
     "FP8Experts",
     "FP8ExpertsConfig",
     "FP8Linear",

@@ -1,0 +1,195 @@
+"""The expert layer across ranks: each holds a share of the experts and has its own tokens."""
+
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moefp8 import checks, ops, reference
+from moefp8.autograd import inference_only
+from moefp8.constants import blocks, ceil_div
+from moefp8.layers import unfused
+from moefp8.layers.experts import FP8Experts
+from moefp8.reference import FP8, Pair
+
+WORD = 4  # bytes
+
+
+def expert_share(num_experts: int, group: Any = None) -> range:
+    """The ids of this rank's experts. Shares differ in size by at most one."""
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "expert parallelism needs a process group: call "
+            "torch.distributed.init_process_group first, for example under torchrun"
+        )
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    if rank < 0:
+        raise ValueError(f"group must include this process, which is rank {dist.get_rank()}")
+    return range(rank * num_experts // ranks, (rank + 1) * num_experts // ranks)
+
+
+class ExpertParallel(nn.Module):
+    """Called like FP8Experts, by every rank of `group` together, each with its own tokens.
+
+    `local` holds the experts of `expert_share(num_experts, group)`, or is None if there are none.
+
+    With `capacity` None, ranks exchange exact sizes, which the host waits for. With a number, each
+    rank has at most that many tokens, the host never waits, and a CUDA graph can hold the call.
+    It may be changed between calls, and must be the same on every rank, as must `top_k`.
+    """
+
+    def __init__(
+        self,
+        local: FP8Experts | None,
+        num_experts: int,
+        hidden_size: int,
+        group: Any = None,
+        *,
+        capacity: int | None = None,
+    ) -> None:
+        super().__init__()
+        checks.integer("num_experts", num_experts, 1)
+        checks.integer("hidden_size", hidden_size, 1)
+        if capacity is not None:
+            checks.integer("capacity", capacity, 1)
+        if local is not None and not isinstance(local, FP8Experts):
+            raise TypeError(f"local must be FP8Experts or None, got {type(local).__name__}")
+        self.share = expert_share(num_experts, group)
+        held = (0, hidden_size) if local is None else (local.num_experts, local.hidden_size)
+        if held != (len(self.share), hidden_size):
+            raise ValueError(
+                f"local must hold this rank's {len(self.share)} experts of hidden size "
+                f"{hidden_size}, got {held[0]} of {held[1]}"
+            )
+        self.local, self.group, self.capacity = local, group, capacity
+        self.num_experts, self.hidden_size = num_experts, hidden_size
+        self.ranks = dist.get_world_size(group)
+
+    @classmethod
+    def from_experts(
+        cls, experts: FP8Experts, group: Any = None, *, capacity: int | None = None
+    ) -> Self:
+        """Copy this rank's share, so that the rest is freed with `experts`."""
+        if not isinstance(experts, FP8Experts):
+            raise TypeError(f"experts must be FP8Experts, got {type(experts).__name__}")
+        share = expert_share(experts.num_experts, group)
+
+        def keep(t: Tensor | None) -> Any:
+            return None if t is None else t.detach()[share.start : share.stop].clone()
+
+        local = None
+        if share:
+            local = FP8Experts(
+                *(keep(getattr(experts, name)) for name in experts.exact),
+                activation=experts.activation,
+                gate_up_bias=keep(experts.gate_up_proj_bias),
+                down_bias=keep(experts.down_proj_bias),
+                batch_invariant=experts.batch_invariant,
+            )
+        return cls(local, experts.num_experts, experts.hidden_size, group, capacity=capacity)
+
+    def forward(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+        """As `FP8Experts.forward`, with the ids of all ranks' experts."""
+        owned = x if self.local is None else self.local.down_proj
+        checks.routed_tokens(x, ids, gates, self.hidden_size, owned.device)
+        rows = x.reshape(-1, self.hidden_size)
+        ids = ids.reshape(rows.shape[0], ids.shape[-1])
+        if self.capacity is not None:
+            checks.integer("capacity", self.capacity, 1)
+            if rows.shape[0] > self.capacity:
+                raise ValueError(
+                    f"x must have at most capacity = {self.capacity} tokens, got {rows.shape[0]}"
+                )
+        gates = gates.reshape(ids.shape)
+        return inference_only(self._exchange, rows, ids, gates, *self.parameters()).view(x.shape)
+
+    def _exchange(self, x: Tensor, ids: Tensor, gates: Tensor, *tracked: Tensor) -> Tensor:
+        ids = torch.where((ids >= 0) & (ids < self.num_experts), ids, -1)
+        packets = _pack(ops.quantize(x), ids, gates)
+        if self.capacity is None:
+            return self._exact(packets, ids).to(x.dtype)
+        return self._fixed(packets, ids.shape[1], self.capacity).to(x.dtype)
+
+    def _exact(self, packets: Tensor, ids: Tensor) -> Tensor:
+        """Send each token to the ranks that hold one of its experts, and to each only once."""
+        tokens, top_k = ids.shape
+        ranks = torch.arange(self.ranks + 1, device=ids.device)[:, None, None]
+        bounds = ranks * self.num_experts // self.ranks
+        wanted = ((ids >= bounds[:-1]) & (ids < bounds[1:])).any(-1)  # [ranks, tokens]
+        sent, due = self._exchange_counts(wanted.sum(1), top_k)
+        token = wanted.nonzero()[:, 1]
+
+        x, ids, gates = self._unpack(self._all_to_all(packets[token], sent, due), top_k)
+        y = reference.dequantize(*x)
+        if self.local is not None:
+            # The fused layer takes floats, and quantises these back to the bytes that they were.
+            y = self.local(y, ids, gates)
+        answers = self._all_to_all(y.bfloat16(), due, sent)
+
+        total = y.new_zeros((tokens, self.hidden_size))
+        # Rank by rank, so that no two additions race and the bits repeat.
+        for rows, answer in zip(token.split(sent), answers.split(sent), strict=True):
+            total.index_add_(0, rows, answer.float())
+        return total
+
+    def _exchange_counts(self, counts: Tensor, top_k: int) -> tuple[list[int], list[int]]:
+        """The tokens to and from each rank. Ranks that would misread each other all raise."""
+        mine = [self.num_experts, self.hidden_size, top_k]
+        headers = torch.cat((counts[:, None], counts.new_tensor([mine] * self.ranks)), 1)
+        theirs = self._all_to_all(headers).tolist()
+        for rank, (_, *sizes) in enumerate(theirs):
+            if sizes != mine:
+                raise ValueError(
+                    f"every rank must have the same [experts, hidden size, top_k]: this one has "
+                    f"{mine} and rank {rank} has {sizes}"
+                )
+        return counts.tolist(), [count for count, *_ in theirs]
+
+    def _fixed(self, packets: Tensor, top_k: int, capacity: int) -> Tensor:
+        """Any rank may need every token, so each gets `capacity` rows and picks out its own."""
+        tokens, words = packets.shape
+        padded = packets.new_full((self.ranks, capacity, words), -1)  # -1 is an id of no expert
+        padded[:, :tokens] = packets
+        x, ids, gates = self._unpack(self._all_to_all(padded).flatten(0, 1), top_k)
+        if self.local is None:
+            y = gates.new_zeros(x[0].shape)
+        else:
+            expected_rows = ceil_div(ids.numel(), self.num_experts)
+            y = unfused.masked(self.local, x, ids, gates, expected_rows)
+        answers = self._all_to_all(y.bfloat16().unflatten(0, (self.ranks, capacity)))
+        return answers.sum(0, dtype=torch.float32)[:tokens]
+
+    def _all_to_all(
+        self, rows: Tensor, sent: list[int] | None = None, due: list[int] | None = None
+    ) -> Tensor:
+        received = rows.new_empty(rows.shape if due is None else (sum(due), *rows.shape[1:]))
+        dist.all_to_all_single(received, rows.contiguous(), due, sent, group=self.group)
+        return received
+
+    def _unpack(self, packets: Tensor, top_k: int) -> tuple[Pair, Tensor, Tensor]:
+        """Tokens, gates, and ids that count from this rank's first expert."""
+        data, scale, ids, gates = _fields(packets, self.hidden_size, top_k)
+        return (data, scale), ids - self.share.start, gates
+
+    def extra_repr(self) -> str:
+        return f"experts {self.share} of {self.num_experts}, capacity={self.capacity}"
+
+
+def _pack(x: Pair, ids: Tensor, gates: Tensor) -> Tensor:
+    """An int32 row for each token, so that all that travels with it takes one collective."""
+    (tokens, hidden), top_k = x[0].shape, ids.shape[1]
+    packets = ids.new_zeros((tokens, sum(_widths(hidden, top_k))), dtype=torch.int32)
+    for field, values in zip(_fields(packets, hidden, top_k), (*x, ids, gates), strict=True):
+        field.copy_(values)
+    return packets
+
+
+def _widths(hidden: int, top_k: int) -> list[int]:
+    return [ceil_div(hidden, WORD), blocks(hidden), top_k, top_k]
+
+
+def _fields(packets: Tensor, hidden: int, top_k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Views of the FP8 data, the scales, the ids and the gates."""
+    _, scale, ids, gates = packets.split(_widths(hidden, top_k), 1)
+    return packets.view(FP8)[:, :hidden], scale.view(torch.float32), ids, gates.view(torch.float32)
