@@ -17,7 +17,7 @@ def gemm(a: Pair, b: Pair, *, out: Tensor | None = None) -> Tensor:
     """Multiply a [M, K] by b [N, K]."""
     a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
     b = checks.fp8_pair("b", b, ("N", a[0].shape[1]), weight=True, device=a[0].device)
-    return _multiply(ops.gemm, a, b, out)
+    return multiply(ops.gemm, a, b, out)
 
 
 def grouped_gemm(a: Pair, b: Pair, ends: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -28,7 +28,7 @@ def grouped_gemm(a: Pair, b: Pair, ends: Tensor, *, out: Tensor | None = None) -
     a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
     b = checks.fp8_pair("b", b, ("E", "N", a[0].shape[1]), weight=True, device=a[0].device)
     checks.tensor("ends", ends, (torch.int32,), b[0].shape[:1], a[0].device)
-    return _multiply(ops.grouped_gemm, a, b, out, (ends,))
+    return multiply(ops.grouped_gemm, a, b, out, (ends,))
 
 
 def masked_gemm(
@@ -50,10 +50,10 @@ def masked_gemm(
     if expected_rows is None:
         expected_rows = capacity
     checks.integer("expected_rows", expected_rows, 0)
-    return _multiply(ops.masked_gemm, a, b, out, (counts,), (expected_rows,))
+    return multiply(ops.masked_gemm, a, b, out, (counts,), (expected_rows,))
 
 
-def _multiply(
+def multiply(
     operation: Callable[..., None],
     a: Pair,
     b: Pair,
@@ -61,6 +61,7 @@ def _multiply(
     sizes: tuple[Tensor, ...] = (),
     hints: tuple[int, ...] = (),
 ) -> Tensor:
+    """Run one of `ops`' GEMMs on checked operands."""
     shape = (*a[0].shape[:-1], b[0].shape[-2])
     if out is None:
         out = a[0].new_empty(shape, dtype=torch.bfloat16)

@@ -1,0 +1,202 @@
+"""DeepGEMM's Hopper FP8 calls, with its signatures and layouts, on moefp8's kernels.
+
+`compiled_dims`, `disable_ue8m0_cast` and `ensure_zero_padding` change no result on Hopper in
+DeepGEMM either. An option that would, and that moefp8 lacks, raises NotImplementedError.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefp8 import checks, constants, ops
+from moefp8.constants import SCALE_BLOCK, blocks
+from moefp8.kernels.memory import ALIGNMENT
+from moefp8.matmul import multiply
+from moefp8.reference import LABEL_BLOCK, Pair
+
+Recipe = Sequence[int] | None  # how many rows of a, rows of b and channels share a scale
+_RECIPE, _RECIPE_A, _RECIPE_B = (1, SCALE_BLOCK, SCALE_BLOCK), (1, SCALE_BLOCK), (SCALE_BLOCK,) * 2
+
+ceil_div, align = constants.ceil_div, constants.round_up
+
+
+def fp8_gemm_nt(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """d [M, N] = a [M, K] @ b [N, K].T"""
+    _check_recipes(recipe, recipe_a, recipe_b)
+    if c is not None:
+        raise NotImplementedError("c must be None: moefp8 does not accumulate into a result")
+    a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
+    b = checks.fp8_pair("b", b, ("N", a[0].shape[1]), weight=True, device=a[0].device)
+    multiply(ops.gemm, a, b, _result(d, a, b))
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """Row m of d [M, N] is row m of a [M, K] times b[grouped_layout[m]] in [E, N, K].
+
+    Each group starts at a multiple of 128 rows. Its padding is labelled -1, and is not written.
+    """
+    _check_recipes(recipe, recipe_a, recipe_b)
+    if use_psum_layout or expected_m_for_psum_layout is not None:
+        raise NotImplementedError(
+            "use_psum_layout is not supported: label each row, or give unpadded groups and their "
+            "ends to moefp8.grouped_gemm"
+        )
+    a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
+    b = checks.fp8_pair("b", b, ("E", "N", a[0].shape[1]), weight=True, device=a[0].device)
+    checks.tensor("grouped_layout", grouped_layout, (torch.int32,), a[0].shape[:1], a[0].device)
+    multiply(ops.labelled_gemm, a, b, _result(d, a, b), (grouped_layout,))
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """The first `masked_m[e]` rows of d[e] are those of a[e] in [E, M, K] times b[e]."""
+    _check_recipes(recipe, recipe_a, recipe_b)
+    a = checks.fp8_pair("a", a, ("E", "M", "K"), weight=False)
+    experts, _, k = a[0].shape
+    b = checks.fp8_pair("b", b, (experts, "N", k), weight=True, device=a[0].device)
+    checks.tensor("masked_m", masked_m, (torch.int32,), (experts,), a[0].device)
+    checks.integer("expected_m", expected_m, 0)
+    multiply(ops.masked_gemm, a, b, _result(d, a, b), (masked_m,), (expected_m,))
+
+
+fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+
+
+def _result(d: Tensor, a: Pair, b: Pair) -> Tensor:
+    return checks.output("d", d, (*a[0].shape[:-1], b[0].shape[-2]), a[0].device)
+
+
+def _check_recipes(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> None:
+    _only("recipe", recipe, _RECIPE)
+    _only("recipe_a", recipe_a, _RECIPE_A)
+    _only("recipe_b", recipe_b, _RECIPE_B)
+
+
+def _only(name: str, recipe: Recipe, *supported: tuple[int, ...]) -> None:
+    if recipe is not None and tuple(recipe) not in supported:
+        needed = " or ".join(map(str, supported))
+        raise NotImplementedError(f"{name} must be {needed} in moefp8, got {recipe}")
+
+
+def transform_sf_into_required_layout(
+    sf: Tensor,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
+) -> Tensor:
+    """The layout that DeepGEMM returns on Hopper. moefp8's GEMMs take scales with any strides."""
+    _only("recipe", recipe, _RECIPE, _RECIPE_A, _RECIPE_B)
+    if psum_layout is not None:
+        raise NotImplementedError("psum_layout is not supported")
+    if (is_sfa is None) == (len(recipe) == len(_RECIPE)):
+        raise ValueError(
+            f"is_sfa must be given for a recipe of three sizes and only then, got {is_sfa} for "
+            f"{recipe}"
+        )
+    per_row = is_sfa or tuple(recipe) == _RECIPE_A
+    groups = () if num_groups is None else (num_groups,)
+    checks.tensor("sf", sf, (torch.float32,), (*groups, mn if per_row else blocks(mn), blocks(k)))
+    return get_mn_major_tma_aligned_tensor(sf) if per_row else sf
+
+
+def get_tma_aligned_size(x: int, element_size: int) -> int:
+    checks.integer("element_size", element_size, 1)
+    if ALIGNMENT % element_size:
+        raise ValueError(f"element_size must divide {ALIGNMENT}, got {element_size}")
+    return align(x, ALIGNMENT // element_size)
+
+
+def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
+    """Scales [..., MN, blocks], column-major with aligned columns: `sf` itself if it is so."""
+    *lead, mn, width = checks.tensor("sf", sf, (torch.float32,), ("...", "MN", "blocks")).shape
+    padded = get_tma_aligned_size(mn, sf.element_size())
+    target = sf.new_empty((*lead, width, padded)).mT[..., :mn, :]
+    return sf if sf.stride() == target.stride() else target.copy_(sf)
+
+
+def get_mk_alignment_for_contiguous_layout() -> int:
+    return LABEL_BLOCK
+
+
+get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+
+
+def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+    return LABEL_BLOCK
+
+
+def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
+    if new_value != LABEL_BLOCK:
+        raise NotImplementedError(f"the alignment must be {LABEL_BLOCK} in moefp8, got {new_value}")
+
+
+def get_num_sms() -> int:
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+
+
+def set_num_sms(new_num_sms: int) -> None:
+    """0 means all of them."""
+    if new_num_sms and new_num_sms != get_num_sms():
+        raise NotImplementedError(
+            f"moefp8 uses all {get_num_sms()} multiprocessors, and cannot keep to {new_num_sms}"
+        )
+
+
+def set_pdl(new_enable_pdl: bool) -> None:
+    """A hint for speed. moefp8 decides for itself which launches overlap."""
+
+
+def install() -> None:
+    """Make `import deep_gemm` give this module, in this process."""
+    loaded = sys.modules.get("deep_gemm")
+    if loaded is not sys.modules[__name__] and hasattr(loaded, "fp8_gemm_nt"):
+        raise RuntimeError("deep_gemm is already imported: call install() before anything uses it")
+    for suffix in ("", ".utils", ".utils.layout", ".utils.math"):
+        sys.modules[f"deep_gemm{suffix}"] = sys.modules[__name__]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("utils", "layout", "math"):  # DeepGEMM's submodules repeat its helpers
+        return sys.modules[__name__]
+    raise AttributeError(f"moefp8.deep_gemm has only DeepGEMM's FP8 'nt' GEMMs, and no {name!r}")
