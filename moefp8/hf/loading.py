@@ -14,11 +14,12 @@ from transformers.integrations.accelerate import get_device
 
 from moefp8.checkpoint.weights import SCALE_SUFFIX, STORED_FLOATS, Weights, stack_experts
 from moefp8.hf.layout import Layout
+from moefp8.hf.parallel import RankWeights
 from moefp8.hf.quantizer import FP8ExpertsConfig
 from moefp8.hf.source import Source, skeleton
 from moefp8.reference import Pair
 
-_SHARDING = "moefp8 does not split tensors. Use device_map, or moefp8.ExpertParallel"
+_SHARDING = "moefp8 does not split tensors. Use device_map, or expert_parallel=True"
 _REFUSED = {
     **dict.fromkeys(("tp_plan", "tp_size", "device_mesh", "distributed_config"), _SHARDING),
     **dict.fromkeys(("gguf_file", "state_dict", "variant"), "it reads a model's main safetensors"),
@@ -29,11 +30,16 @@ _DTYPES = dict(zip(STORED_FLOATS, (torch.bfloat16, torch.float16, torch.float32)
 
 
 def from_pretrained(
-    name_or_folder: str | os.PathLike[str], *, batch_invariant: bool = False, **options: Any
+    name_or_folder: str | os.PathLike[str],
+    *,
+    batch_invariant: bool = False,
+    expert_parallel: Any = False,
+    **options: Any,
 ) -> Any:
     """Load a causal language model with FP8 experts, from a float or an FP8 checkpoint.
 
     `options` are those of transformers, such as `device_map`, `dtype` and `revision`.
+    With `expert_parallel`, True or a process group, each rank loads only its share of the experts.
     """
     for option, reason in _REFUSED.items():
         if options.pop(option, None) not in (None, False):
@@ -46,6 +52,8 @@ def from_pretrained(
     layout = Layout(skeleton(config), options.get("key_mapping"))
     weights = Weights(source.checkpoint(), granularities)
     supplier = Supplier(weights, layout)
+    if expert_parallel:
+        supplier.weights = weights = RankWeights(weights, layout, expert_parallel)
 
     dtype = next((d for d in (*dtypes, config.dtype) if d not in (None, "auto")), supplier.dtype)
     if type(layout.skeleton.config) is not type(config):  # the text part of a multimodal model
@@ -64,6 +72,8 @@ def from_pretrained(
     model = result[0] if isinstance(result, tuple) else result
     model.name_or_path = model.config.name_or_path = source.name
     model._weight_conversions = layout.used_transforms()
+    if isinstance(weights, RankWeights):
+        weights.connect(model)
     if weights.requantized:
         warnings.warn(
             f"{len(weights.requantized)} weights, such as {min(weights.requantized)}, have scales "
