@@ -19,6 +19,7 @@ from moefp8 import (
     quantize_weight,
     route,
 )
+from moefp8.kernels.spec import MAX_EXPERTS
 
 Z = torch.zeros
 A, B = random_activations(4, 200), random_weights(130, 200)
@@ -123,6 +124,15 @@ WRONG_VALUES = [
 def test_the_error_names_the_argument(error, name, call):
     with pytest.raises(error, match=rf"^{re.escape(name)} must .*(got|inference only)"):
         call()
+
+
+@pytest.mark.gpu
+def test_more_experts_than_the_kernels_take():
+    layer = random_experts(MAX_EXPERTS + 1, 16, 16, "cuda")
+    with pytest.raises(ValueError, match=f"at most {MAX_EXPERTS} experts"):
+        layer(*random_batch(layer, 1))
+    with pytest.raises(ValueError, match=f"at most {MAX_EXPERTS} experts"):
+        route(Z(1, MAX_EXPERTS + 1, device="cuda"), 2)
 
 
 @pytest.mark.gpu

@@ -44,9 +44,10 @@ def test_any_size_and_dtype(make, device, tokens, hidden, inter, dtype):
     assert_right(layer, *batch)
 
 
-def test_the_smallest_layer(make):
-    layer = make(1, 1, 1)
-    assert_right(layer, *random_batch(layer, 3, 1, torch.float32))
+def test_the_smallest_layer(device):
+    layer = random_experts(1, 1, 1)
+    batch = random_batch(layer, 3, 1, torch.float32)
+    assert_right(layer.to(device), *(t.to(device) for t in batch))
 
 
 @pytest.mark.parametrize("tokens", [3, 200])

@@ -14,6 +14,7 @@ from helpers import (
 )
 
 from moefp8 import FP8Experts, gemm, grouped_gemm, masked_gemm, quantize, reference, route
+from moefp8.kernels.spec import MAX_EXPERTS
 
 WIDE = 4096
 TALL = 2**31 // WIDE + 131  # rows that take a WIDE tensor past 2**31 elements
@@ -47,6 +48,16 @@ def test_more_than_65535_tokens(device):
     assert all(map(same_bits, (t[TAIL] for t in routing), route(x[TAIL, :4], 2)))
     assert all(map(same_bits, quantize(x), reference.quantize(x)))
     assert_ends_right(layer, (x, *routing))
+
+
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_the_most_experts_that_the_kernels_take(device, tokens):
+    layer = random_experts(MAX_EXPERTS, 64, 64, device)
+    logits = torch.randperm(MAX_EXPERTS, device=device).expand(tokens, -1) / 100
+    logits[:, -1] = 41
+    ids, gates = route(logits, 8)
+    assert torch.equal(ids.long(), logits.topk(8).indices)
+    formulas.assert_right(layer, random_batch(layer, tokens)[0], ids, gates)
 
 
 @pytest.mark.gpu

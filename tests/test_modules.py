@@ -109,6 +109,15 @@ def test_casts_leave_weights_and_scales_alone(device, cast):
     assert same_bits(moe.experts(*batch), expected)
 
 
+@pytest.mark.parametrize("name", FP8Experts.exact)
+def test_a_weight_cast_behind_the_modules_back_is_refused(device, name):
+    layer = random_experts(2, 128, 128, device)
+    batch, parameter = random_batch(layer, 3), getattr(layer, name)
+    parameter.data = parameter.data.bfloat16()
+    with pytest.raises(TypeError, match=r"must have dtype .* got torch\.bfloat16"):
+        layer(*batch)
+
+
 def saved_and_loaded(module):
     file = io.BytesIO()
     torch.save(module, file)

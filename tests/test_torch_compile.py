@@ -100,12 +100,13 @@ def test_operations_compile_with_inductor():
     assert_operations_compile("cpu", "inductor")
 
 
-def test_a_whole_block_compiles_with_inductor(device):
-    hidden = 200
+def test_a_whole_block_compiles(device):
+    # Inductor's start on a GPU takes longer than all the other tests there.
+    hidden, backend = 200, "inductor" if device == "cpu" else "aot_eager"
     router = Router(torch.randn(4, hidden, device=device).bfloat16() / 16, 2)
     shared = FP8Linear.from_float(torch.randn(hidden, hidden, device=device) / 16)
     moe = FP8MoE(router, random_experts(4, hidden, 136, device), shared)
-    compiled = compiled_with_dynamic_tokens(moe, "inductor")
+    compiled = compiled_with_dynamic_tokens(moe, backend)
     for tokens in (5, 33, 300):
         x = random_tokens(2 * tokens, hidden, device).view(tokens, 2, hidden)
         got, expected = compiled(x), moe(x)
