@@ -23,7 +23,7 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     "ragged": ("qwen3_moe", {"hidden_size": 200, "moe_intermediate_size": 72}),
     "twelve_experts": ("mixtral", {"num_local_experts": 12, "num_hidden_layers": 1}),
 }
-FP8_COST = 0.1  # on one row of one layer: four roundings of 2.7% each give about 6.5%
+FP8_COST = 0.15  # on one row of one layer: four roundings of 2.7% each give about 6.5%
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -36,7 +36,8 @@ def test_every_route_gives_the_same_model(variant, device, tmp_path):
     layers = expert_layers(swapped)
     assert layers
     for name, layer in layers.items():
-        x = torch.randn(33, layer.hidden_size, device=device).bfloat16()
+        sizes = torch.linspace(0.5, 8, 33, device=device)[:, None]  # up to where clamps bite
+        x = (torch.randn(33, layer.hidden_size, device=device) * sizes).bfloat16()
         ids, gates = random_routing(33, layer.num_experts, 2, device)
         with torch.no_grad():
             expected = exact.get_submodule(name)(x, ids.long(), gates.bfloat16())

@@ -54,13 +54,11 @@ FAMILIES = {
     "glm4_moe": DEEPSEEK | {"head_dim": 64},
     "olmoe": {"num_experts": 4},
     "granitemoe": {"num_local_experts": 4, "tie_word_embeddings": True},
-    # A low limit, so that the clamp changes the result.
     "gpt_oss": {
         "num_local_experts": 4,
         "hidden_size": 200,
         "intermediate_size": 200,
         "head_dim": 32,
-        "swiglu_limit": 1.0,
     },
 }
 

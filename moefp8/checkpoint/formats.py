@@ -31,7 +31,8 @@ def granularities(quantization: dict[str, Any] | None) -> frozenset[str]:
     if method == "fbgemm_fp8":
         return frozenset((CHANNEL,))
     if method.startswith("modelopt") or "quant_algo" in quantization:
-        if (algorithm := str(quantization.get("quant_algo")).upper()) not in _MODELOPT:
+        algorithm = str(quantization.get("quantization", quantization).get("quant_algo")).upper()
+        if algorithm not in _MODELOPT:
             refuse(f"ModelOpt {algorithm}")
         return frozenset((_MODELOPT[algorithm],))
     if method == "mxfp4":

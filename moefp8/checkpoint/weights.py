@@ -106,8 +106,6 @@ class Weights:
                 raise ValueError(f"{name} is FP8, and its scale {name}{SCALE_SUFFIX} is missing")
         elif name in self._scales and stored.dtype in STORED_FLOATS:
             raise ValueError(f"{name} has the scale {self._scales[name]} but is {stored.dtype}")
-        elif name in self._scales or stored.dtype.startswith(("F8", "F6", "F4")):
-            refuse(f"{stored.dtype} ({name})")
 
     def matrices(
         self,
@@ -122,8 +120,6 @@ class Weights:
         `observe` sees each float matrix beside what it became.
         """
         stored = self.checkpoint.tensors[name]
-        if stored.dtype not in (STORED_FP8, *STORED_FLOATS):
-            refuse(f"{stored.dtype} ({name})")
         stack = self.checkpoint.read(name).view(-1, *stored.shape[-2:])
         scales, kind = self._scale(name, packing) if self.is_fp8(name) else (None, None)
         for index in range(len(stack)) if only is None else only:

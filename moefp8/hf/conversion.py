@@ -1,8 +1,8 @@
 """`convert`: a float checkpoint to an FP8 one, a shard at a time."""
 
-import codecs
 import dataclasses
 import functools
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from moefp8.hf.layout import Layout
 from moefp8.hf.source import Source, skeleton
 from moefp8.reference import Pair
 
-SHARD_BYTES = 400_000_000  # a shard is built in memory
+SHARD_BYTES = 300_000_000  # a shard is built in memory, and with heap gaps takes twice this
 _MIB = 1 << 20
 _ITEM_SIZES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4}
 
@@ -126,10 +126,11 @@ def _counted(entries: list[Entry], bar: tqdm) -> Iterator[Entry]:
 
 
 def _carry(file: Path, copy: Path) -> None:
-    if file.suffix == ".json":  # transformers cannot read a byte-order mark
-        copy.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
-    else:
-        shutil.copyfile(file, copy)
+    shutil.copyfile(file, copy)
+    if file.suffix == ".json":  # transformers reads only UTF-8 with no byte-order mark
+        data = file.read_bytes()
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            copy.write_bytes(data.decode(encoding).encode())
 
 
 class _Plan:

@@ -127,7 +127,7 @@ def _holds_experts(name: str, module: nn.Module) -> bool:
     stacked = [leaf for leaf, p in module.named_parameters(recurse=False) if p.dim() == 3]
     listed = isinstance(module, nn.ModuleList | nn.ModuleDict) and len(module) > 0
     named = re.search(r"(^|\.)experts$", name) is not None
-    return bool({*WEIGHTS} & {*stacked}) or (named and (listed or bool(stacked)))
+    return GATE_UP in stacked or (named and (listed or bool(stacked)))
 
 
 def _form(module: nn.Module) -> ExpertsForm:

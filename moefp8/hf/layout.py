@@ -18,8 +18,9 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from moefp8.checkpoint.formats import refuse
 from moefp8.checkpoint.reader import Stored
-from moefp8.checkpoint.weights import Packing
+from moefp8.checkpoint.weights import STORED_FLOATS, STORED_FP8, Packing
 from moefp8.constants import SCALE_BLOCK
 from moefp8.hf.experts import WEIGHTS, find_experts
 
@@ -94,18 +95,21 @@ class Layout:
     def group_experts(self, tensors: Mapping[str, Stored]) -> dict[str, list[str]]:
         """For each expert weight of the model, the tensors that hold it, in FP8Experts' order.
 
-        Raises if any tensor is misshapen, or any expert is missing.
+        Raises if any tensor has the wrong shape or dtype, or any expert is missing.
         """
         found: dict[str, dict[tuple[int | None, int], str]] = {
             f"{module}.{leaf}": {} for module in self.forms for leaf in WEIGHTS
         }
         for name, stored in tensors.items():
             place = self.locate(name)
+            is_float = place.known and self.state[place.key].is_floating_point()
+            if is_float and stored.dtype not in (*STORED_FLOATS, "F64", STORED_FP8):
+                refuse(f"{stored.dtype} ({name})")
             needed = self._stored_shape(place, stored)
             if needed is not None and stored.shape != needed:
                 raise ValueError(
-                    f"{name} in {stored.file} has shape {list(stored.shape)} and dtype "
-                    f"{stored.dtype}, but the config calls for {list(needed)}"
+                    f"{name} in {stored.file} has shape {list(stored.shape)}, but the config "
+                    f"calls for {list(needed)}"
                 )
             if self.is_expert_weight(place):
                 found[place.key][place.expert, place.part] = name

@@ -23,7 +23,8 @@ def random_model(config: PreTrainedConfig, device: torch.device | str, fp8: bool
     """
     model = skeleton(config).eval().requires_grad_(False)
     forms = find_experts(model)
-    for name in [name for name, _ in model.named_modules()]:
+    inside = tuple(f"{name}." for name in forms)
+    for name in [name for name, _ in model.named_modules() if not name.startswith(inside)]:
         module = model.get_submodule(name)
         if name in forms:
             random_experts(module, forms[name], device)

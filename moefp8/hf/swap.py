@@ -54,6 +54,7 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
         hook: Any = getattr(original, "_hf_hook", None)
         if hook is not None:  # accelerate's, which brings inputs to this layer's device
             remove_hook_from_module(original)
+            vars(original).pop("forward", None)  # a cycle, which would keep the float weights alive
             add_hook_to_module(layer, hook)
         model.set_submodule(name, layer)
     return model
