@@ -1,0 +1,117 @@
+"""`moefp8 check MODEL`: the model's expert layer, with random weights, beside BF16."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from moefp8 import checks
+from moefp8.cli import timing
+from moefp8.cli.selftest import FLOAT_BOUND, WIDTH, random_routing, self_test, worst_row
+from moefp8.constants import SCALE_BLOCK
+from moefp8.hf.experts import ExpertsForm, find_experts
+from moefp8.hf.random_weights import random_experts
+from moefp8.hf.source import Source, skeleton
+
+GPU_TOKENS, CPU_TOKENS = (1, 32, 256, 4096), (1, 16, 128)
+GPU_ROUTINGS = 8  # one routing's experts would stay in the L2 cache from call to call
+GATHER_LIMIT = 4 << 30  # bytes: batched_mm copies an expert's weights for each of its tokens
+Batch = tuple[Tensor, Tensor, Tensor]
+
+
+@torch.no_grad()
+def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
+    config = Source(args.model, {"revision": args.revision}).config()[0]
+    model = skeleton(config)
+    forms = find_experts(model)
+    name, form = next(iter(forms.items()))
+    top_k = _top_k(model, name)
+    # The dtype that `precompile` takes by default, so that its cache serves this command too.
+    dtype = config.dtype if config.dtype in checks.FLOATS else torch.bfloat16
+    kind = "fused SwiGLU" if form.fused else "their own activation or biases, which are not fused"
+    print(
+        f"Model:  {len(forms)} layers of {form.experts} experts, top-{top_k}, "
+        f"{form.hidden} -> {form.inter}, with {kind}\nSelf-test:"
+    )
+    widths = (WIDTH + size % SCALE_BLOCK for size in (form.hidden, form.inter))
+    if not self_test(device, dtype, next(widths), next(widths), form.activation):
+        return False
+
+    weights = 3 * form.experts * form.hidden * form.inter
+    needed = 1.1 * weights * (torch.bfloat16.itemsize + 1)
+    on_gpu = device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+    if needed > free:
+        print(f"Not timed: it takes {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
+        return True
+    exact = model.get_submodule(name)
+    random_experts(exact, form, device)
+    layer = form.build(exact)
+
+    print(f"One layer with random weights{', in CUDA graphs' if on_gpu else ''}:")
+    print("tokens     FP8 ms    BF16 ms   speed-up   worst row   BF16 implementation")
+    passed = True
+    for tokens in args.tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS):
+        batches = [
+            _batch(form, tokens, top_k, device) for _ in range(GPU_ROUTINGS if on_gpu else 1)
+        ]
+        ours = _time(layer, [(x.to(dtype), ids, gates) for x, ids, gates in batches], device)
+        theirs, implementation = _fastest_bf16(exact, form, batches, device)
+        x, ids, gates = batches[0]
+        error = worst_row(layer(x.to(dtype), ids, gates), exact(x, ids, gates))
+        passed &= error <= FLOAT_BOUND
+        print(
+            f"{tokens:>6} {ours * 1e3:>10.3f} {theirs * 1e3:>10.3f} {theirs / ours:>9.2f}x "
+            f"{error:>11.1%}   {implementation}",
+            flush=True,
+        )
+    return passed
+
+
+def _top_k(model: Any, experts: str) -> int:
+    block = model.get_submodule(experts.rpartition(".")[0])
+    found = [getattr(module, "top_k", None) for module in block.modules()]
+    for value in (*found, getattr(model.config, "num_experts_per_tok", None)):
+        if isinstance(value, int):
+            return value
+    raise ValueError("the config does not say how many experts a token takes")
+
+
+def _batch(form: ExpertsForm, tokens: int, top_k: int, device: torch.device) -> Batch:
+    ids, gates = random_routing(tokens, form.experts, top_k)
+    x = torch.randn(tokens, form.hidden, dtype=torch.bfloat16, device=device)
+    return x, ids.to(device), gates.to(x)
+
+
+def _time(layer: Any, batches: Sequence[Batch], device: torch.device, graph: bool = True) -> float:
+    def work() -> None:
+        for batch in batches:
+            layer(*batch)
+
+    run = timing.captured(work, device) if graph else work
+    calls = 5 if graph and device.type == "cuda" else 1
+    return timing.seconds(run, device, calls) / len(batches)
+
+
+def _fastest_bf16(
+    module: Any, form: ExpertsForm, batches: Sequence[Batch], device: torch.device
+) -> tuple[float, str]:
+    """The best time of transformers' built-in implementations. The module is left set to it."""
+    gathered = batches[0][1].numel() * 3 * form.hidden * form.inter * torch.bfloat16.itemsize
+    times = {}
+    if hasattr(module, "config"):
+        for name in ("grouped_mm", "batched_mm") if gathered < GATHER_LIMIT else ("grouped_mm",):
+            module.config._experts_implementation_internal = name
+            try:
+                times[name] = _time(module, batches, device)
+            except RuntimeError:  # it lacks this device or these sizes, or cannot be captured
+                continue
+        module.config._experts_implementation_internal = "eager"
+    times["eager"] = _time(module, batches[:1], device, graph=False)
+    best = min(times, key=times.__getitem__)
+    if best != "eager":
+        module.config._experts_implementation_internal = best
+    return times[best], best

@@ -1,0 +1,30 @@
+"""`moefp8 precompile`: every kernel that a model can ask for, from its config alone."""
+
+import argparse
+
+import torch
+from tqdm.auto import tqdm
+
+from moefp8 import checks, kernels
+from moefp8.hf.experts import find_experts
+from moefp8.hf.source import Source, skeleton
+
+
+def run(args: argparse.Namespace) -> int:
+    source = Source(args.model, {"revision": args.revision})
+    config = source.config()[0]
+    dtype = getattr(torch, args.dtype) if args.dtype else config.dtype
+    if dtype not in checks.FLOATS:
+        dtype = torch.bfloat16
+    specs = kernels.router_specs()
+    for form in find_experts(skeleton(config)).values():
+        specs += kernels.expert_specs(form.hidden, form.inter, dtype, fused=form.fused)
+    if source.quantization():  # attention and dense layers may be FP8 too
+        specs += kernels.linear_specs(dtype)
+    specs = list(dict.fromkeys(specs))
+
+    with tqdm(desc="Compiling", total=len(specs), unit="kernel") as bar:
+        kernels.precompile(specs, args.arch, lambda done, total: bar.update(done - bar.n))
+    name = str(dtype).removeprefix("torch.")
+    print(f"{len(specs)} kernels for {args.model} in {name} are in {kernels.cache_dir()}")
+    return 0
