@@ -21,7 +21,7 @@ from helpers import (
     unfused_options,
 )
 
-from moefp8 import FP8Experts
+from moefp8 import FP8Experts, reference
 
 
 @pytest.fixture(params=["fused", "unfused"])
@@ -194,6 +194,20 @@ def test_batch_invariance(make):
     for start, size in [(0, 1), (4999, 1), (77, 2), (100, 9), (7, 40), (1000, 130), (1, 1100)]:
         part = slice(start, start + size)
         assert same_bits(layer(*(t[part] for t in batch)), whole[part])
+
+
+def last_bits(gate, up):
+    """An activation that magnifies differences which rounding to FP8 would mostly hide."""
+    return (F.silu(gate) * up).view(torch.int32).bitwise_and(7).float()
+
+
+@pytest.mark.parametrize("options", [{}, {"activation": last_bits}], ids=["fused", "unfused"])
+def test_batch_invariance_to_the_last_bit_of_the_activation(device, options, monkeypatch):
+    monkeypatch.setattr(reference, "swiglu", last_bits)
+    layer = random_experts(2, 256, 31, device, batch_invariant=True, **options)
+    batch = random_batch(layer, 40, 1)
+    alone = [layer(*token) for token in zip(*batch, strict=True)]
+    assert same_bits(torch.stack(alone), layer(*batch))
 
 
 def test_autocast_changes_nothing(make, device):
