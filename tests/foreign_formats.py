@@ -6,6 +6,7 @@ Each rewrites a BF16 folder in place and returns the float32 values that its fil
 import json
 
 import torch
+from helpers import same_bits
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -35,6 +36,18 @@ def write_tensors(folder, tensors, shards=1):
     if shards > 1:
         index = {"metadata": {}, "weight_map": {k: f for f, held in files.items() for k in held}}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def files(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def assert_same_checkpoint(a, b):
+    x, y = read_tensors(a), read_tensors(b)
+    assert x.keys() == y.keys()
+    assert all(same_bits(x[name], y[name]) for name in x)
+    assert files(a).keys() == files(b).keys()
+    assert files(a)["config.json"] == files(b)["config.json"]
 
 
 def edit_config(folder, **changes):

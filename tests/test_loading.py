@@ -189,6 +189,8 @@ def test_a_pickle_checkpoint_is_refused(bf16):
 
 
 def test_a_config_that_cannot_be_used_is_named(bf16):
+    edit_config(bf16, hidden_act="SILU")
+    both_refuse(bf16, ValueError, r"config\.json names 'SILU'")
     edit_config(bf16, model_type="not_a_model")
     both_refuse(bf16, ValueError, "not_a_model")
     (bf16 / "config.json").write_text('{"model_type": "mixtral",')

@@ -24,6 +24,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import moefp8
+from moefp8.checkpoint import weights
 
 
 class OwnExperts(nn.Module):
@@ -73,7 +74,7 @@ def test_a_clamp_that_ordinary_values_never_reach_is_kept():
 def spoil(reason):
     """A model whose last layer is beyond us, so that a swap in progress would show."""
     if reason == "has no experts":
-        return tiny_model_without_experts()
+        return AutoModelForCausalLM.from_config(tiny_config("llama"))
     model = tiny_model("mixtral")
     block = model.model.layers[1].mlp
     match reason:
@@ -85,15 +86,13 @@ def spoil(reason):
             block.experts.output_scale = nn.Parameter(torch.ones(4))
         case "forward hooks":
             block.experts.register_forward_hook(lambda *args: None)
+        case "forward was replaced":
+            block.experts.forward = lambda x, ids, gates: x
         case "not a weighted sum":
             block.experts.__class__ = Doubled
         case "not stacked":
             block.experts = nn.ModuleList([nn.Linear(4, 4)])
     return model
-
-
-def tiny_model_without_experts():
-    return AutoModelForCausalLM.from_config(tiny_config("llama"))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +103,7 @@ def tiny_model_without_experts():
         "norm after each expert",
         "other weights",
         "forward hooks",
+        "forward was replaced",
         "not a weighted sum",
         "not stacked",
     ],
@@ -136,6 +136,13 @@ def test_the_float_experts_are_freed_at_once_under_accelerates_hooks_too(family)
     finally:
         gc.enable()
     assert logits(model).isfinite().all()
+
+
+def test_a_weight_quantised_in_slabs_gets_the_same_bytes():
+    weight = torch.randn(2100, 2200).bfloat16()
+    assert weight.numel() > weights.SLAB
+    got, expected = weights.quantize_matrix(weight), moefp8.quantize_weight(weight)
+    assert all(map(same_bits, got, expected))
 
 
 def test_a_second_call_only_sets_the_options():

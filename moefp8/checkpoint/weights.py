@@ -43,9 +43,14 @@ PLAIN = Packing()
 
 def quantize_matrix(w: Tensor) -> Pair:
     """`quantize_weight` of one [N, K] matrix, a slab of rows at a time."""
-    rows = round_up(SLAB // w.shape[1] + 1, SCALE_BLOCK)
-    data, scale = zip(*(reference.quantize_weight(slab) for slab in w.split(rows)), strict=True)
-    return torch.cat(data), torch.cat(scale)
+    n, k = w.shape
+    rows = round_up(SLAB // k + 1, SCALE_BLOCK)
+    data = w.new_empty((n, k), dtype=reference.FP8)
+    scale = w.new_empty((blocks(n), blocks(k)), dtype=torch.float32)
+    for start in range(0, n, rows):
+        slab, slab_blocks = slice(start, start + rows), slice(blocks(start), blocks(start + rows))
+        data[slab], scale[slab_blocks] = reference.quantize_weight(w[slab])
+    return data, scale
 
 
 def stack_experts(

@@ -38,7 +38,7 @@ class Gate:
 
     def is_swiglu(self) -> bool:
         """Judged by its values, out to where any clamp would show."""
-        sizes = torch.logspace(-4, 18, 89, device="cpu")
+        sizes = torch.logspace(-4, 18, 89, dtype=torch.float32, device="cpu")
         gate, up = torch.cartesian_prod(*[torch.cat((sizes, -sizes))] * 2).T.view(2, -1, 2)
         return torch.allclose(self(gate, up), F.silu(gate) * up, rtol=1e-5, atol=1e-20)
 
@@ -146,6 +146,9 @@ def _form(module: nn.Module) -> ExpertsForm:
         raise _Unsupported("it is sharded by a tp_plan or by FSDP")
     if module._forward_hooks or module._forward_pre_hooks:
         raise _Unsupported("it has forward hooks, which would be lost")
+    own = vars(module).get("_old_forward", module.forward)  # beneath accelerate's wrapper
+    if getattr(own, "__func__", None) is not type(module).forward:
+        raise _Unsupported("its forward was replaced")
     if len(inspect.signature(type(module).forward).parameters) != len(
         ("self", "x", "ids", "gates")
     ):

@@ -146,12 +146,15 @@ class Source:
         return (self.folder / file).is_file()
 
 
-def skeleton(config: PreTrainedConfig, dtype: torch.dtype = torch.bfloat16) -> PreTrainedModel:
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The causal language model of this config on the meta device."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
             f"{config.model_type} is no causal language model: load it with transformers and call "
             "moefp8.replace_experts"
         )
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16)
+    except KeyError as error:  # the name of an activation, for instance
+        raise ValueError(f"{reader.CONFIG} names {error}, which transformers lacks") from error
