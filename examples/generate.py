@@ -21,6 +21,8 @@ def main() -> None:
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":  # its many small steps all stall if one thread has to share a core
+        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, device_map=device)
     before = model.get_memory_footprint()

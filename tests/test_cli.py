@@ -34,6 +34,12 @@ def model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def keep_threads(monkeypatch):
+    """Generating on a CPU gives up a thread, which the later tests want."""
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+
+
 def run(capsys, *arguments):
     code = main([str(argument) for argument in arguments])
     return code, *capsys.readouterr()

@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 
+import torch
 from transformers import TextStreamer
 
 from moefp8.cli.devices import choose_device_map, describe_path
@@ -14,6 +15,8 @@ from moefp8.layers import FP8Experts
 
 def run(args: argparse.Namespace) -> int:
     device_map = choose_device_map(args.device)
+    if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
+        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
     source = Source(args.model, {"revision": args.revision})
     source.granularities()
     tokenizer = source.tokenizer(args.trust_remote_code)
