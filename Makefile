@@ -32,6 +32,8 @@ test-gpu-long: $(READY)
 	$(BIN)/pytest tests/test_properties.py -m gpu --hypothesis-profile=long --hypothesis-show-statistics
 
 test-oldest-transformers: export PYTHONPATH := $(abspath $(OLDEST_DIR))
+# The newer huggingface_hub in .venv announces a pytest plugin that the older one lacks.
+test-oldest-transformers: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 test-oldest-transformers: $(OLDEST_DIR)/.ready
 	$(BIN)/python -c "import transformers as t; assert t.__version__.startswith('$(OLDEST).')"
 	$(BIN)/pytest $(MODEL_TESTS)
