@@ -44,8 +44,8 @@ class RankWeights(Weights):
                     f"expert_parallel must have at most as many ranks as {name} has experts, "
                     f"{form.experts}, got {ranks}: pass a smaller process group"
                 )
-            fields = {f.name: getattr(form, f.name) for f in dataclasses.fields(form)}
-            layout.forms[name] = _ShareForm(**fields | {"experts": len(self.shares[name])})
+            narrowed = dataclasses.replace(form, experts=len(self.shares[name]))
+            layout.forms[name] = _ShareForm(**vars(narrowed))
 
     def matrices(self, name: str, *args: Any, **options: Any) -> Iterator[Pair]:
         place = self.layout.locate(name)
