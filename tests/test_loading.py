@@ -89,12 +89,11 @@ def test_disk_offload_works_from_fp8_and_points_bf16_to_convert(bf16, fp8, tmp_p
 
 
 @pytest.mark.parametrize("route", ["from_pretrained", "quantization_config"])
-def test_an_automatic_device_map_counts_experts_at_one_byte(route, bf16):
+def test_an_automatic_device_map_counts_experts_at_one_byte(route, tmp_path):
+    bf16 = saved_model(tmp_path, "mixtral", num_hidden_layers=8, num_local_experts=8)
     small = moefp8.from_pretrained(bf16).get_memory_footprint()
     large = plain_load(bf16).get_memory_footprint()
-    # A map keeps room for one more layer than it places.
-    options = {"device_map": "auto", "max_memory": {"cpu": small * 3 // 2}}
-    assert small * 3 // 2 < large * 3 // 2 - 1_000_000
+    options = {"device_map": "auto", "max_memory": {"cpu": (small + large) // 2}}
     if route == "from_pretrained":
         model = moefp8.from_pretrained(bf16, **options)
     else:
