@@ -1,42 +1,33 @@
-"""Timing under CUDA graphs."""
+"""CUDA-graph timing and the two ceilings of the card."""
 
 import functools
+import random
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
 
 import torch
+import triton
+import triton.language as tl
 
-Call = Callable[[], torch.Tensor | None]
-Name = TypeVar("Name", bound=Hashable)
-
-
-@functools.cache
-def _context() -> tuple[torch.cuda.Stream, torch.Tensor]:
-    return torch.cuda.Stream(), torch.zeros(1, device="cuda")
+Call = Callable[[], torch.Tensor]
 
 
-def capture(calls: Sequence[Call], pool: object = None) -> tuple[torch.cuda.CUDAGraph, list]:
-    """A graph of the calls and their results.
-
-    A tiny kernel before each call stands for the rest of a model, so that calls cannot overlap.
-    """
-    stream, tick = _context()
-    calls[0]()
+def capture(calls: Sequence[Call], gap: Call) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]:
+    """One graph holding every call in order, after an eager warm-up, and the calls' outputs."""
+    for call in (gap, *calls[:2]):
+        call()
     torch.cuda.synchronize()
-    graph, results = torch.cuda.CUDAGraph(), []
-    with torch.cuda.stream(stream):
-        graph.capture_begin(pool)
+    graph, outputs = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
         for call in calls:
-            tick.add_(1)
-            results.append(call())
-        graph.capture_end()
-    return graph, results
+            gap()
+            outputs.append(call())
+    return graph, outputs
 
 
 def replay_time(graph: torch.cuda.CUDAGraph) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()  # keeps the queue full, so that no launch gap is timed
+    graph.replay()  # keeps the queue full, so no launch gap is timed
     start.record()
     graph.replay()
     end.record()
@@ -45,17 +36,79 @@ def replay_time(graph: torch.cuda.CUDAGraph) -> float:
 
 
 @functools.cache
-def _gap_time() -> float:
-    graph, _ = capture([lambda: None] * 256)
-    return min(replay_time(graph) for _ in range(5)) / 256
+def _gap() -> tuple[Call, float]:
+    """A tiny kernel that stands for the rest of a model, and its time."""
+    tick = torch.zeros(1, device="cuda")
+    gap = functools.partial(tick.add_, 1)
+    gaps, _ = capture([lambda: tick] * 256, gap)
+    return gap, min(replay_time(gaps) for _ in range(3)) / 256
 
 
-def race(contenders: Mapping[Name, Sequence[Call]], rounds: int = 5) -> dict[Name, float]:
-    """Median microseconds a call. Contenders take turns, so that clock drift hits all alike."""
-    pool = torch.cuda.graph_pool_handle()
-    graphs = {name: capture(calls, pool)[0] for name, calls in contenders.items()}
-    samples: dict[Name, list[float]] = {name: [] for name in graphs}
+def quick_race(contenders: Mapping[Hashable, Sequence[Call]], rounds: int = 5) -> dict:
+    """The times of `race` alone, for sweeps: graphs share memory, and capturing frees none."""
+    (gap, gap_time), pool, graphs = _gap(), torch.cuda.graph_pool_handle(), {}
+    for name, calls in contenders.items():
+        calls[0]()
+        graphs[name] = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(_side_stream()):
+            graphs[name].capture_begin(pool)
+            for call in calls:
+                gap()
+                call()
+            graphs[name].capture_end()
+    samples: dict[Hashable, list[float]] = {name: [] for name in graphs}
     for _ in range(rounds):
-        for name, graph in graphs.items():
-            samples[name].append(replay_time(graph) / len(contenders[name]) - _gap_time())
+        # The card slows as it heats, so no contender may always go first.
+        for name, graph in random.sample(list(graphs.items()), len(graphs)):
+            samples[name].append(replay_time(graph) / len(contenders[name]) - gap_time)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+_side_stream = functools.cache(lambda: torch.cuda.Stream())
+
+
+def race(
+    contenders: dict[str, Sequence[Call]], rounds: int = 9
+) -> tuple[dict[str, float], dict[str, list[torch.Tensor]]]:
+    """Median microseconds per call, and the last 3 outputs of a replay into NaN-filled memory.
+
+    Contenders take turns, so clock drift hits all alike. A tiny kernel between calls stands for
+    the rest of a model, so that one call cannot overlap the next; its time is taken off.
+    """
+    gap, gap_time = _gap()
+    graphs = {name: capture(calls, gap) for name, calls in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(rounds):
+        for name, (graph, outputs) in graphs.items():
+            samples[name].append(replay_time(graph) / len(outputs) - gap_time)
+    for graph, outputs in graphs.values():
+        for output in outputs:
+            output.fill_(torch.nan)
+        graph.replay()
+    times = {name: statistics.median(times) for name, times in samples.items()}
+    return times, {name: [out.clone() for out in outs[-3:]] for name, (_, outs) in graphs.items()}
+
+
+@triton.jit
+def _read(src, dst, BLOCK: tl.constexpr):
+    block = tl.program_id(0).to(tl.int64)
+    tl.store(dst + block, tl.sum(tl.load(src + block * BLOCK + tl.arange(0, BLOCK))))
+
+
+def ceilings() -> tuple[float, float]:
+    """(bytes read per microsecond, FP8 FLOP per microsecond), both on random data."""
+    data = torch.randn(1 << 29, device="cuda")
+    sums = torch.empty(data.numel() // 8192, device="cuda")
+    size = 8192
+    a, b = (torch.randn(size, size, device="cuda").to(torch.float8_e4m3fn) for _ in range(2))
+    one = torch.ones((), device="cuda")
+
+    def product() -> torch.Tensor:
+        return torch._scaled_mm(a, b.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+    def read() -> torch.Tensor:
+        _read[(sums.numel(),)](data, sums, 8192, num_warps=8)
+        return sums
+
+    times, _ = race({"read": [read] * 2, "product": [product] * 4})
+    return data.nbytes / times["read"], 2 * size**3 / times["product"]

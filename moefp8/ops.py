@@ -140,3 +140,28 @@ def experts(
         return kernels.experts(x, ids, gates, (gate_up, gate_up_scale), (down, down_scale))
     weights = (gate_up, gate_up_scale), (down, down_scale)
     return reference.experts(x, ids, gates, *weights, batch_invariant)
+
+
+@_operation(fake=lambda x, *rest: x.new_empty(x.shape))
+def routed_experts(
+    x: Tensor,
+    gate_up: Tensor,
+    gate_up_scale: Tensor,
+    down: Tensor,
+    down_scale: Tensor,
+    batch_invariant: bool,
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    scoring: str,
+    groups: int,
+    top_groups: int,
+    group_score: str,
+    normalize: bool,
+    scale: float,
+) -> Tensor:
+    options = top_k, scoring, groups, top_groups, group_score, normalize, scale
+    weights = (gate_up, gate_up_scale), (down, down_scale)
+    if kernels.run_on(x.device):
+        return kernels.routed_experts(x, logits, bias, options, *weights)
+    return reference.experts(x, *reference.route(logits, bias, *options), *weights, batch_invariant)

@@ -27,6 +27,26 @@ def route(
     """
     checks.tensor("logits", logits, checks.FLOATS, ("...", "E"))
     *lead, experts = logits.shape
+    options = checked_options(
+        logits, top_k, scoring, bias, groups, top_groups, group_score, normalize, scale
+    )
+    ids, gates = inference_only(ops.route, logits.reshape(-1, experts), bias, *options)
+    return ids.view(*lead, top_k), gates.view(*lead, top_k)
+
+
+def checked_options(
+    logits: Tensor,
+    top_k: int,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_score: str = "top2",
+    normalize: bool = True,
+    scale: float = 1.0,
+) -> tuple:
+    """`route`'s options, in the order in which the operations take them after the bias."""
+    experts = logits.shape[-1]
     checks.choice("scoring", scoring, ("softmax", "sigmoid"))
     checks.choice("group_score", group_score, ("top2", "max"))
     checks.integer("groups", groups, 1)
@@ -38,6 +58,4 @@ def route(
     checks.number("scale", scale)
     if bias is not None:
         checks.tensor("bias", bias, checks.FLOATS, (experts,), logits.device)
-    options = (top_k, scoring, groups, top_groups, group_score, normalize, float(scale))
-    ids, gates = inference_only(ops.route, logits.reshape(-1, experts), bias, *options)
-    return ids.view(*lead, top_k), gates.view(*lead, top_k)
+    return top_k, scoring, groups, top_groups, group_score, normalize, float(scale)

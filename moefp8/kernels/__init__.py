@@ -3,7 +3,7 @@
 from moefp8.kernels.cache import cache_dir, precompile
 from moefp8.kernels.catalogue import all_specs, expert_specs, linear_specs, router_specs
 from moefp8.kernels.grouped_contiguous import grouped_gemm, labelled_gemm
-from moefp8.kernels.layer import experts
+from moefp8.kernels.layer import experts, routed_experts
 from moefp8.kernels.masked import masked_gemm
 from moefp8.kernels.memory import addressable, empty_quantized
 from moefp8.kernels.product import gemm
@@ -15,8 +15,8 @@ __all__ = [
     "all_specs",
     "cache_dir",
     "empty_quantized",
-    "experts",
     "expert_specs",
+    "experts",
     "gemm",
     "grouped_gemm",
     "labelled_gemm",
@@ -25,6 +25,7 @@ __all__ = [
     "precompile",
     "quantize",
     "route",
+    "routed_experts",
     "router_specs",
     "run_on",
     "why_not",

@@ -38,12 +38,15 @@ class Problem(NamedTuple):
     sizes: Long = 0  # int32 ends, counts or labels
     source: Long = 0  # int32: the token in each row, for a kernel that gathers
     counter: Long = 0  # an int32 zero that hands out tiles; without it they go round robin
+    sure_experts: Long = 0  # ids that are known before the previous kernel ends, to prefetch by
+    sure_count: int = 0
+    id_bytes: int = 0
 
 
 class Rows(NamedTuple):
     """Rows to quantise. Scales are column-major within each group of `group` rows."""
 
-    count: int
+    height: int
     width: int
     group: int
     address: Long
@@ -87,6 +90,7 @@ class Routing(NamedTuple):
     groups: int
     top_groups: int
     summed: int  # how many of its best experts a group's score adds up: 1 or 2
+    softmax: int  # or else sigmoid
     normalize: int
     logit_type: int
     bias_type: int

@@ -18,7 +18,7 @@ def expert_specs(hidden: int, inter: int, dtype: torch.dtype, fused: bool = True
     specs += heuristics.candidates("swiglu", gather=True)
     if inter % SCALE_BLOCK == 0:
         specs.append(QuantizeSpec("float32", "swiglu"))
-        specs += [heuristics.narrow(m, 64, "float32", True) for m in heuristics.NARROW]
+        specs += [heuristics.unfused(m) for m in heuristics.NARROW]
     return specs
 
 
@@ -28,7 +28,8 @@ def linear_specs(dtype: torch.dtype) -> list[Spec]:
 
 
 def router_specs() -> list[Spec]:
-    return [RouteSpec("softmax"), RouteSpec("sigmoid")]
+    """For `route`, `Router` and `FP8MoE`."""
+    return [RouteSpec(), *(QuantizeSpec(name, "route and sort") for name in FLOAT_NAMES.values())]
 
 
 def all_specs() -> list[Spec]:

@@ -1,14 +1,20 @@
-"""Choosing a kernel from a problem's shape: pure functions, with no autotuning."""
+"""Choosing a kernel from a problem's shape: pure functions, with no autotuning.
+
+The tile comes from a small model of the time, and the multicast from a rule. Both are drawn from
+`benchmarks/sweep.py --seed 0` on an H100; docs/performance.md has the findings.
+"""
 
 import functools
 import math
 from typing import Literal, NamedTuple
 
-from moefp8.constants import SCALE_BLOCK, ceil_div
-from moefp8.kernels.spec import WIDE, Float, GemmSpec
+from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
+from moefp8.kernels.spec import MMA_ROWS, WIDE, Float, GemmSpec, Share
 
 Out = Float | Literal["swiglu"]
 NARROW = (8, 16, 32, 64)
+SAMPLES = (-1.28, -0.52, 0.0, 0.52, 1.28)  # the middles of a normal distribution's fifths
+SMALL_RESULT = 20e6  # bytes that can stay in L2 until the next kernel reads them
 
 
 class Shape(NamedTuple):
@@ -28,50 +34,140 @@ class Choice(NamedTuple):
     streamed: bool  # each weight is read once
 
 
-def narrow(tile_m: int, tile_n: int, out: Out, gather: bool) -> GemmSpec:
-    return GemmSpec(tile_m, tile_n, "none", out, gather, depth=256 // tile_n)
+class Costs(NamedTuple):
+    """In microseconds. A step is 128 channels of one tile."""
+
+    memory: float = 3.4e-7  # a byte
+    narrow_loads: float = 0.00104  # a step, for each row of either operand
+    narrow_products: float = 3.3e-5  # a step, for each value of the result
+    narrow_store: float = 1.5e-4  # a value
+    wide_steps: tuple[float, float] = (0.388, 0.705)  # for 128 and 256 weight rows
+    wide_stores: tuple[float, float] = (0.65, 1.5)
+    short_tile: float = 0.6  # a wide tile of up to 64 rows, as a part of a full one
+    counter: float = 50  # the time above which handing out tiles by a counter pays
+
+
+COSTS = Costs()
+
+
+def narrow(tile_m: int, tile_n: int, out: Out, gather: bool = False) -> GemmSpec:
+    return GemmSpec(tile_m, tile_n, "none", out, gather, depth=min(256 // tile_n, 128 // tile_m))
+
+
+def wide(tile_n: int, share: Share, out: Out, gather: bool = False) -> GemmSpec:
+    return GemmSpec(WIDE, tile_n, share, out, gather)
+
+
+def unfused(tile_m: int) -> GemmSpec:
+    """For a gate/up GEMM whose fused tiles would be too few to fill the card."""
+    return narrow(tile_m, 64, "float32", gather=True)
+
+
+@functools.cache
+def _tiles(out: Out, gather: bool, share: Share) -> list[GemmSpec]:
+    widths = (256,) if out == "swiglu" else (64, 128, 256)
+    specs = [narrow(m, n, out, gather) for m in NARROW for n in widths if m * n < 64 * 256]
+    return specs + [wide(n, share, out, gather) for n in widths if n >= 128]
 
 
 def candidates(out: Out, gather: bool = False) -> list[GemmSpec]:
     """Every Spec that `choose` can return."""
-    widths = (256,) if out == "swiglu" else (64, 128, 256)
-    specs = [narrow(m, n, out, gather) for m in NARROW for n in widths]
-    return specs + [GemmSpec(WIDE, 256, share, out, gather) for share in ("none", "weights")]
+    return list(dict.fromkeys(_tiles(out, gather, "none") + _tiles(out, gather, "weights")))
 
 
 def _active(shape: Shape) -> float:
-    return min(shape.rows, shape.experts * (1 - (1 - 1 / shape.experts) ** shape.rows))
+    """How many experts have rows."""
+    return min(shape.experts, shape.rows)
+
+
+def _heights(shape: Shape) -> list[float]:
+    """Likely row counts of those experts."""
+    mean = shape.rows / _active(shape)
+    spread = 0 if shape.experts == 1 else max(math.sqrt(mean), mean / 6)
+    return [min(shape.most, max(1, mean + z * spread)) for z in SAMPLES]
+
+
+def _slower(a: float, b: float) -> float:
+    """Of two things that overlap, though not perfectly."""
+    return (a**4 + b**4) ** (1 / 4)
+
+
+def estimate(spec: GemmSpec, shape: Shape, sms: int, costs: Costs = COSTS) -> float:
+    """Microseconds after the launch. Each wave of tiles takes its own time or the memory's."""
+    active, heights = _active(shape), _heights(shape)
+    counts = [math.ceil(rows / spec.tile_m) for rows in heights]
+    longest = typical = 1.0
+    if spec.swapped:
+        values = spec.tile_m * spec.tile_n
+        loads = costs.narrow_loads * (spec.tile_m + spec.tile_n)
+        step, store = _slower(loads, costs.narrow_products * values), costs.narrow_store * values
+    else:
+        step, store = costs.wide_steps[spec.tile_n // 256], costs.wide_stores[spec.tile_n // 256]
+        short = sum(0 < rows % WIDE <= MMA_ROWS for rows in heights)
+        typical -= (1 - costs.short_tile) * short / sum(counts)
+        longest = 1.0 if heights[-1] > MMA_ROWS else costs.short_tile
+    tile = round_up(blocks(shape.k), spec.depth) * step + store
+    weights = active * shape.n * shape.k * spec.tile_n / spec.columns
+    memory = costs.memory * (weights + shape.rows * (shape.k + 2 * shape.n))
+
+    def time(row_tiles: float) -> float:
+        tiles = max(1, row_tiles) * ceil_div(shape.n, spec.columns)
+        full = math.ceil(tiles / sms - 1e-6) - 1
+        last = _slower(longest * tile, memory * (tiles - full * sms) / tiles)
+        return full * _slower(typical * tile, memory * sms / tiles) + last
+
+    # The host does not know the sizes, so a count near a whole wave may fall on either side.
+    mean, doubt = (
+        active * sum(counts) / len(counts),
+        math.sqrt(active) * (counts[-1] - counts[0]) / 3,
+    )
+    return sum(time(mean + z * doubt) for z in SAMPLES) / len(SAMPLES)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(shape: Shape, out: Out, sms: int, gather: bool = False) -> Choice:
-    mean = shape.rows / shape.experts
-    tallest = min(shape.most, mean + 3 * math.sqrt(mean))
-    tile_m = next((m for m in NARROW if m >= tallest), WIDE)
-    if tile_m == WIDE:
-        spec = GemmSpec(WIDE, 256, "weights" if tallest > WIDE else "none", out, gather)
-    else:
-        widths = (256,) if out == "swiglu" else (256, 128, 64)
-        tile_n = next((n for n in widths if _active(shape) * ceil_div(shape.n, n) >= sms), widths[-1])
-        spec = narrow(tile_m, tile_n, out, gather)
-    counted = shape.experts > 1 and _active(shape) * shape.n * shape.k * max(1, mean / 200) > 2e8
-    return Choice(spec, sms - sms % spec.cluster, counted, tallest <= 2 * WIDE)
+def choose(shape: Shape, out: Out, sms: int, gather: bool = False, costs: Costs = COSTS) -> Choice:
+    heights = _heights(shape)
+    # Sharing weights pays where they stream from memory and an expert has a second tile of rows.
+    streaming = shape.experts > 1 and _active(shape) * shape.n * shape.k > 5e7
+    paired = streaming and heights[-1] > WIDE and heights[2] < 2.25 * WIDE
+    specs = _tiles(out, gather, "weights" if paired else "none")
+    if streaming:  # a second tile of rows would read them again, so leave room for busy experts
+        busy = min(shape.most, WIDE, heights[2] + 3 * math.sqrt(heights[2]))
+        specs = [spec for spec in specs if spec.tile_m >= busy]
+    times = [estimate(spec, shape, sms, costs) for spec in specs]
+    best = min(times)
+    # Over many waves a wider tile gains a little more than the model knows: it moves less data.
+    limit = best * (1.04 if best > 2 * costs.counter else 1)
+    close = [
+        (spec.tile_n, -time, i)
+        for i, (spec, time) in enumerate(zip(specs, times, strict=True))
+        if time <= limit
+    ]
+    spec = specs[max(close)[-1]]
+    counted = shape.experts > 1 and best > costs.counter
+    small = shape.rows * shape.n * (1 if spec.swiglu else 2) < SMALL_RESULT
+    streamed = heights[-1] <= spec.tile_m * spec.cluster and (small or gather)
+    return Choice(spec, sms - sms % spec.cluster, counted, streamed)
 
 
 def choose_labelled(shape: Shape, out: Float, sms: int) -> Choice:
-    share = "weights" if shape.rows > 2 * WIDE * shape.experts else "none"
-    spec = GemmSpec(WIDE, 256, share, out)
-    return Choice(spec, sms - sms % spec.cluster, True, False)
+    """The host cannot tell padding from rows here, and a tile must be a label's 128 rows."""
+    specs = [wide(n, "none", out) for n in (256, 128)]
+    spec = min(specs, key=lambda spec: estimate(spec, shape._replace(experts=1), sms))
+    return Choice(spec, sms, counted=True, streamed=False)
 
 
 def choose_layer(
     tokens: int, top_k: int, experts: int, hidden: int, inter: int, sms: int
 ) -> tuple[Choice, Choice]:
-    """For the gate/up GEMM and the down GEMM."""
+    """For the gate/up GEMM and the down GEMM. The sort zeroes their counters at no cost."""
     shape = Shape(experts, tokens * top_k, tokens, inter, hidden)
     first = choose(shape, "swiglu", sms, gather=True)
-    few_tiles = _active(shape) * inter / SCALE_BLOCK < sms / 2
-    if few_tiles and first.spec.swapped and inter % SCALE_BLOCK == 0:
-        first = first._replace(spec=narrow(first.spec.tile_m, 64, "float32", True))
+    if (
+        first.spec.swapped
+        and inter % SCALE_BLOCK == 0
+        and _active(shape) * blocks(inter) < 0.8 * sms
+    ):
+        first = first._replace(spec=unfused(first.spec.tile_m))
     second = choose(shape._replace(n=hidden, k=inter), "bfloat16", sms)
     return first._replace(counted=True), second._replace(counted=True)

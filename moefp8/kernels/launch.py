@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,12 +30,22 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def run(device: torch.device, launches: Iterable[tuple[Kernel, tuple]]) -> None:
-    # The public current_stream() builds a Stream object, which takes longer than a launch.
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    with torch.cuda.device(device.index):
-        for kernel, records in launches:
-            kernel(records, stream)
+def run(device: torch.device, launches: Iterable[tuple[Kernel, Any]]) -> None:
+    # Private calls, because their public wrappers take longer than a launch.
+    index = device.index
+    if index != torch._C._cuda_getDevice():
+        with torch.cuda.device(index):
+            return run(device, launches)
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    for kernel, records in launches:
+        kernel(records, stream)
+
+
+def prepared(records: tuple) -> Any:
+    """Records in the form that a kernel takes with no further work, for launching them again."""
+    import tvm_ffi
+
+    return tvm_ffi.convert(records)
 
 
 def matrix(data: Tensor, scale: Tensor | None = None) -> Matrix:

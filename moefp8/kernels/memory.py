@@ -1,5 +1,7 @@
 """Tensor layouts that the kernels can address."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -10,10 +12,12 @@ ALIGNMENT = 16  # bytes: TMA and vector accesses need it of every row's start
 
 def is_addressable(t: Tensor) -> bool:
     """Whether t's rows are contiguous and aligned."""
-    *outer, inner = t.stride()
-    step = ALIGNMENT // t.element_size()
-    aligned = not (t.data_ptr() % ALIGNMENT or any(s % step or not s for s in outer))
-    return inner == 1 and aligned
+    return not t.data_ptr() % ALIGNMENT and _are_aligned(t.stride(), t.element_size())
+
+
+@functools.lru_cache(maxsize=1024)
+def _are_aligned(strides: tuple[int, ...], size: int) -> bool:
+    return strides[-1] == 1 and all(s and s * size % ALIGNMENT == 0 for s in strides[:-1])
 
 
 def empty_addressable(like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -32,15 +32,28 @@ def multiply(
     launch.check_index("a", "rows or channels", max(m, k))
     launch.check_index("out", "tiles", out.numel() // 512)
     launch.check_index("b", "rows", shape.n)
-    if k == 0 or not memory.is_addressable(out):
-        result = memory.empty_addressable(out, out.dtype)
-        if k == 0:
-            result.zero_()
-        else:
-            multiply(layout, a, b, result, shape, choice, sizes)
-        out.copy_(result if real_rows is None else result.where(real_rows()[..., None], out))
+    # TMA stores whole 16 bytes, even across the end of a row.
+    if k and memory.is_addressable(out) and shape.n * out.element_size() % memory.ALIGNMENT == 0:
+        _launch(layout, a, b, out, shape, choice, sizes)
         return
+    result = memory.empty_addressable(out, out.dtype)
+    if k:
+        _launch(layout, a, b, result, shape, choice, sizes)
+    else:
+        result.zero_()
+    out.copy_(result if real_rows is None else result.where(real_rows()[..., None], out))
 
+
+def _launch(
+    layout: int,
+    a: Pair,
+    b: Pair,
+    out: Tensor,
+    shape: Shape,
+    choice: Choice | None,
+    sizes: Tensor | None,
+) -> None:
+    m, k = a[0].shape[-2:]
     sms = launch.multiprocessors(out.device)
     choice = choice or heuristics.choose(shape, launch.FLOAT_NAMES[out.dtype], sms)
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.

@@ -1,5 +1,7 @@
 """Quantising and routing as operations of their own."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from moefp8.kernels.arguments import Routing, Rows, Sort
 from moefp8.kernels.spec import MAX_EXPERTS, QuantizeSpec, RouteSpec
 
 NO_SORT = Sort._make([0] * len(Sort._fields))
+NO_ROUTING = Routing._make([0] * len(Routing._fields))._replace(scale=0.0)
 
 
 def quantize(x: Tensor, data: Tensor, scale: Tensor) -> None:
@@ -18,7 +21,7 @@ def quantize(x: Tensor, data: Tensor, scale: Tensor) -> None:
     launch.check_index("x", "blocks or channels", max(scale.numel(), width))
     flat = memory.addressable(x.reshape(-1, width))
     rows = Rows(
-        count=len(flat),
+        height=len(flat),
         width=width,
         group=x.shape[-2] if x.dim() > 1 else 1,
         address=flat.data_ptr(),
@@ -27,10 +30,21 @@ def quantize(x: Tensor, data: Tensor, scale: Tensor) -> None:
         data_stride=data.stride(-2) if x.dim() > 1 else 0,
         scales=scale.data_ptr(),
     )
-    launch.run(x.device, [(cache.load(QuantizeSpec(launch.FLOAT_NAMES[x.dtype])), (rows, NO_SORT))])
+    launch.run(
+        x.device,
+        [(cache.load(QuantizeSpec(launch.FLOAT_NAMES[x.dtype])), (rows, NO_SORT, NO_ROUTING))],
+    )
 
 
-def route(
+def route(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+    logits, bias = logits.contiguous(), None if bias is None else bias.contiguous()
+    ids, gates, job = routing_job(logits, bias, *options)
+    if job.tokens:
+        launch.run(logits.device, [(cache.load(RouteSpec()), (job,))])
+    return ids, gates
+
+
+def routing_job(
     logits: Tensor,
     bias: Tensor | None,
     top_k: int,
@@ -40,16 +54,14 @@ def route(
     group_score: str,
     normalize: bool,
     scale: float,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Routing]:
+    """Empty ids and gates, and the arguments that fill them from contiguous logits and bias."""
     tokens, experts = logits.shape
     if experts > MAX_EXPERTS:
         raise ValueError(f"logits must have at most {MAX_EXPERTS} experts on a GPU, got {experts}")
     launch.check_index("logits", "tokens", tokens)
     ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
     gates = logits.new_empty((tokens, top_k), dtype=torch.float32)
-    if tokens == 0:
-        return ids, gates
-    logits, bias = logits.contiguous(), None if bias is None else bias.contiguous()
     job = Routing(
         tokens,
         experts,
@@ -57,6 +69,7 @@ def route(
         groups,
         top_groups,
         summed=2 if group_score == "top2" else 1,
+        softmax=scoring == "softmax",
         normalize=normalize,
         logit_type=launch.FLOAT_CODES[logits.dtype],
         bias_type=0 if bias is None else launch.FLOAT_CODES[bias.dtype],
@@ -66,6 +79,4 @@ def route(
         ids=ids.data_ptr(),
         gates=gates.data_ptr(),
     )
-    spec = RouteSpec("softmax" if scoring == "softmax" else "sigmoid")
-    launch.run(logits.device, [(cache.load(spec), (job,))])
-    return ids, gates
+    return ids, gates, job

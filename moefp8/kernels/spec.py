@@ -1,4 +1,4 @@
-"""A Spec is a kernel's compile-time parameters and its cache key. The token count is never in it."""
+"""A Spec is a kernel's compile-time parameters and its cache key. No token count is in it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +15,7 @@ MMA_ROWS = 64  # the side of a WGMMA that has a fixed size
 WIDE = 128  # the token tile that is not swapped
 SHARED_BYTES = 232_448  # the most that one Hopper block may have
 SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
+SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
 MAX_EXPERTS = 4096  # routing and sorting keep a word for each expert in shared memory
 SMALL_BLOCK = 256  # threads in a block of the kernels around the GEMMs
 
@@ -29,9 +30,7 @@ class GemmSpec:
     out: Float | Literal["swiglu"] = "bfloat16"  # "swiglu" activates and requantises to FP8
     gather: bool = False  # token rows come through a list of indices, not by TMA
     depth: int = 1  # scale blocks of K in one stage
-    slabs: int = 2  # store buffers for each warp of a wide tile
     max_stages: int = 8
-    tune: int = 0
 
     def __post_init__(self) -> None:
         widths = (256,) if self.swiglu else (64, 128, 256) if self.swapped else (128, 256)
@@ -59,7 +58,12 @@ class GemmSpec:
 
     @property
     def math_groups(self) -> int:
-        return min(2, self.tile_n // MMA_ROWS)
+        return 1 if self.tile_n == MMA_ROWS and self.tile_m <= 16 else 2
+
+    @property
+    def group_tokens(self) -> int:
+        """Of a swapped tile, those that one warpgroup takes."""
+        return self.tile_m // self.math_groups if self.tile_n == MMA_ROWS else self.tile_m
 
     # Shared memory: the stages' operands, the epilogue's buffers, then everything small.
 
@@ -77,7 +81,7 @@ class GemmSpec:
         warps = self.math_groups * WARPGROUP // WARP
         if self.swapped:
             return self.swiglu * warps * self.tile_m * 4
-        return warps * (SLAB_BYTES + 128 if self.swiglu else self.slabs * SLAB_BYTES)
+        return warps * (SLAB_BYTES + 64 if self.swiglu else SLABS * SLAB_BYTES)
 
     @property
     def stages(self) -> int:
@@ -94,7 +98,7 @@ class QuantizeSpec:
     """Quantise rows, and beside that do one more step of the layer."""
 
     dtype: Float
-    also: Literal["nothing", "sort", "swiglu"] = "nothing"
+    also: Literal["nothing", "sort", "route and sort", "swiglu"] = "nothing"
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,6 @@ class CombineSpec:
 @dataclass(frozen=True)
 class RouteSpec:
     """Top-k routing."""
-
-    scoring: Literal["softmax", "sigmoid"]
 
 
 Spec = GemmSpec | QuantizeSpec | CountSpec | CombineSpec | RouteSpec

@@ -88,28 +88,36 @@ class FP8Experts(FP8Module):
 
         An id outside [0, E) adds nothing.
         """
-        own: Any = self._parameters  # attribute look-ups on a Module cost a microsecond each
-        gate_up, gate_up_scale = own["gate_up_proj"], own["gate_up_proj_scale_inv"]
-        down, down_scale = own["down_proj"], own["down_proj_scale_inv"]
-        weights, device = (gate_up, gate_up_scale, down, down_scale), down.device
-        # Code that assigns to each parameter's `data` gets round `_apply`.
-        if not (
-            gate_up.dtype == down.dtype == reference.FP8
-            and gate_up_scale.dtype == down_scale.dtype == torch.float32
-            and gate_up.device == gate_up_scale.device == down_scale.device == device
-        ):
-            _check_weights(*weights)
-        checks.routed_tokens(x, ids, gates, self.hidden_size, device)
+        weights = self.checked_weights()
+        checks.routed_tokens(x, ids, gates, self.hidden_size, weights[0].device)
         rows = x
         if x.dim() != 2:
             rows = x.reshape(-1, self.hidden_size)
             ids = ids.reshape(rows.shape[0], ids.shape[-1])
             gates = gates.reshape(ids.shape)
-        if self.activation is own["gate_up_proj_bias"] is own["down_proj_bias"] is None:
+        if self.is_fused():
             y = inference_only(ops.experts, rows, ids, gates, *weights, self.batch_invariant)
         else:
             y = inference_only(self._unfused, rows, ids, gates, *self.parameters())
         return y if rows is x else y.view(x.shape)
+
+    def checked_weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Gate/up and down, each with its scales."""
+        own: Any = self._parameters  # attribute look-ups on a Module cost a microsecond each
+        gate_up, gate_up_scale = own["gate_up_proj"], own["gate_up_proj_scale_inv"]
+        down, down_scale = own["down_proj"], own["down_proj_scale_inv"]
+        # Code that assigns to each parameter's `data` gets round `_apply`.
+        if not (
+            gate_up.dtype == down.dtype == reference.FP8
+            and gate_up_scale.dtype == down_scale.dtype == torch.float32
+            and gate_up.device == gate_up_scale.device == down_scale.device == down.device
+        ):
+            _check_weights(gate_up, gate_up_scale, down, down_scale)
+        return gate_up, gate_up_scale, down, down_scale
+
+    def is_fused(self) -> bool:
+        own = self._parameters
+        return self.activation is own["gate_up_proj_bias"] is own["down_proj_bias"] is None
 
     def _unfused(self, x: Tensor, ids: Tensor, gates: Tensor, *tracked: Tensor) -> Tensor:
         return unfused.contiguous(self, ops.quantize(x), ids, gates).to(x.dtype)

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moefp8 import checks
+from moefp8 import checks, ops
+from moefp8.autograd import inference_only
 from moefp8.layers.base import FP8Module, frozen
-from moefp8.routing import route
+from moefp8.layers.experts import FP8Experts
+from moefp8.routing import checked_options, route
 
 
 class Router(FP8Module):
@@ -59,5 +61,28 @@ class FP8MoE(nn.Module):
         self.router, self.experts, self.shared = router, experts, shared
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.experts(x, *self.router(x))
+        router: Any = self.router
+        experts: Any = self.experts
+        if _is_plain(router, Router) and _is_plain(experts, FP8Experts) and experts.is_fused():
+            y = _routed(router, experts, x)
+        else:
+            y = experts(x, *router(x))
         return y if self.shared is None else y + self.shared(x)
+
+
+def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling the module would run nothing but this class's own `forward`."""
+    return type(module) is kind and not (
+        module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    )
+
+
+def _routed(router: Router, experts: FP8Experts, x: Tensor) -> Tensor:
+    """Both as one operation, so that the kernel that sorts the tokens can also route them."""
+    weights = experts.checked_weights()
+    checks.tensor("x", x, checks.FLOATS, ("...", experts.hidden_size), weights[0].device)
+    rows = x.reshape(-1, experts.hidden_size)
+    logits = router.logits(rows)
+    options = checked_options(logits, router.top_k, bias=router.bias, **router.route_options)
+    operands = rows, *weights, experts.batch_invariant, logits, router.bias, *options
+    return inference_only(ops.routed_experts, *operands).view(x.shape)

@@ -1,36 +1,22 @@
 """The fused layer with each kernel variant forced, on scratch that is full of NaN."""
 
 import pytest
-import torch
-from helpers import LAYER_BOUND, random_batch, random_experts, row_error, same_bits
+from formulas import assert_layer_close
+from helpers import random_batch, random_experts, same_bits
+from launches import GUARD, check_layer, guard_scratch, weights
 from variants import GATHERING, PLAIN, forced, name
 
-from moefp8 import kernels, reference
-from moefp8.kernels import layer, memory
+from moefp8 import reference
+from moefp8.kernels import layer
 
 pytestmark = pytest.mark.gpu
 DOWN = [spec for spec in PLAIN if spec.out == "bfloat16"]
-GUARD = 4096
 
 
 @pytest.fixture(autouse=True)
 def guarded_scratch(monkeypatch):
-    made = []
-
-    def scratch(size, device):
-        made.append(torch.full((size + 2 * GUARD,), 255, dtype=torch.uint8, device=device))
-        return made[-1][GUARD:-GUARD]
-
-    monkeypatch.setattr(memory, "scratch", scratch)
-    yield made
-    assert made and all((t[:GUARD] == 255).all() and (t[-GUARD:] == 255).all() for t in made)
-
-
-def weights(module):
-    return (
-        (module.gate_up_proj, module.gate_up_proj_scale_inv),
-        (module.down_proj, module.down_proj_scale_inv),
-    )
+    with guard_scratch(monkeypatch) as made:
+        yield made
 
 
 @pytest.mark.parametrize("first", GATHERING, ids=name)
@@ -43,9 +29,7 @@ def test_every_variant_gives_the_twins_result_and_the_same_bits(first):
         batch = random_batch(module, tokens, skew=2.0)
         second = DOWN[(len(shapes) * GATHERING.index(first) + i) % len(DOWN)]
         choices = forced(first, 6, counted=i % 2 == 0), forced(second, 132, counted=i < 2)
-        got = kernels.experts(*batch, *weights(module), choices)
-        assert row_error(got, reference.experts(*batch, *weights(module))) < LAYER_BOUND
-        assert same_bits(got, module(*batch))
+        check_layer(module, batch, choices)
 
 
 @pytest.mark.parametrize(("experts", "tokens"), [(8, 1024), (8, 1025), (300, 2500), (3, 70_000)])
@@ -55,7 +39,7 @@ def test_sorting_in_one_slice_and_in_many(experts, tokens):
     ids = ids.long()
     ids[::7, 0], ids[::5, 1], ids[::11, 2] = -1, experts, 2**32
     expected = reference.experts(x, ids, gates, *weights(module))
-    assert row_error(module(x, ids, gates), expected) < 2 * LAYER_BOUND
+    assert_layer_close(module(x, ids, gates), expected)
 
 
 def test_a_long_batch_runs_in_chunks_within_the_scratch_limit(monkeypatch, guarded_scratch):

@@ -6,17 +6,16 @@ from dataclasses import replace
 
 from moefp8 import kernels
 from moefp8.kernels.heuristics import Choice
-from moefp8.kernels.spec import WIDE, GemmSpec
+from moefp8.kernels.spec import GemmSpec
 
 SHARES = ("none", "weights", "activations")
 
 
 def _gemms():
     chosen = [spec for spec in kernels.all_specs() if isinstance(spec, GemmSpec)]
-    tiles = [*chosen, GemmSpec(WIDE, 128)]
     shared = [
         replace(spec, share=share)
-        for spec in tiles
+        for spec in chosen
         for share in SHARES
         if spec.out in ("bfloat16", "swiglu") and not (spec.gather and share == "activations")
     ]

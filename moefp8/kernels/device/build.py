@@ -13,7 +13,7 @@ from moefp8.kernels.spec import CombineSpec, CountSpec, GemmSpec, QuantizeSpec, 
 
 _LAUNCHERS: dict[type, tuple[Any, ...]] = {
     GemmSpec: (gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
-    QuantizeSpec: (quantize.launch, arguments.Rows, arguments.Sort),
+    QuantizeSpec: (quantize.launch, arguments.Rows, arguments.Sort, arguments.Routing),
     CountSpec: (sort.launch, arguments.Sort),
     CombineSpec: (combine.launch, arguments.Combine),
     RouteSpec: (route.launch, arguments.Routing),
@@ -26,12 +26,12 @@ def _placeholder(record: type) -> Any:
     return record(*(_TRACED[field](0) for field in fields))
 
 
-def build(spec: Spec, arch: str, path: Path, symbol: str, keep_ptx: bool = False) -> None:
-    """Write the object file, and on request the PTX beside it."""
+def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = False) -> None:
+    """Write the object file, and on request the PTX and the cubin beside it."""
     launcher, *records = _LAUNCHERS[type(spec)]
     stream = make_fake_stream(use_tvm_ffi_env_stream=False)
     options = f"--enable-tvm-ffi --gpu-arch {arch} --divmod-semantics=legacy"
-    if keep_ptx:
+    if keep_assembly:
         options += f" --keep-ptx --keep-cubin --dump-dir {path.parent}"
 
     @cute.jit

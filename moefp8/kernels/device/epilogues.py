@@ -14,7 +14,7 @@ from moefp8.kernels.device import numerics, pipeline, ptx
 from moefp8.kernels.device.loaders import group_of
 from moefp8.kernels.device.numerics import SIZE, across_lanes, larger, largest_magnitude
 from moefp8.kernels.device.pipeline import Tile
-from moefp8.kernels.spec import MMA_ROWS, SLAB_BYTES, WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.spec import MMA_ROWS, SLAB_BYTES, SLABS, WARP, WARPGROUP, GemmSpec
 
 SLAB_ROWS = 16
 SLAB_WIDTH = SLAB_BYTES // SLAB_ROWS
@@ -28,10 +28,10 @@ class Output(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A warp's share of a wide tile."""
+    """A warp's share of a tile."""
 
-    row: Int32  # the first of its 16
-    first_pass: Int32
+    row: Int32  # its first token
+    first_pass: Int32  # in passes of 128 weight rows, or of 64 in a swapped tile
     warp: Int32
 
 
@@ -53,10 +53,10 @@ def wide_store(
     columns = SLAB_WIDTH // SIZE[spec.out]
     per_slab = columns // 2
     count = len(values) // per_slab
-    batch = min(count, spec.slabs)
+    batch = min(count, SLABS)
     rows = tile.rows - part.row
     row, group = tile.row + part.row, group_of(problem, tile)
-    slabs = pipeline.epilogue_memory(spec) + part.warp * spec.slabs * SLAB_BYTES
+    slabs = pipeline.epilogue_memory(spec) + part.warp * SLABS * SLAB_BYTES
     if rows > 0:
         for first in cutlass.range_constexpr(0, count, batch):
             cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -96,7 +96,7 @@ def _scale_address(out: Output, tile: Tile, row: Int32) -> Int64:
     return out.matrix.scales + block + (tile.row + row) * out.matrix.scale_row_stride
 
 
-def wide_swiglu(out: Output, tile: Tile, part: Part, values: list[Float32], spec: GemmSpec) -> None:
+def wide_swiglu(spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]) -> None:
     """A pass holds 64 gate columns and their up columns, so two passes hold one scale's worth.
 
     The result's rows must be padded to whole scale blocks.
@@ -135,43 +135,45 @@ def wide_swiglu(out: Output, tile: Tile, part: Part, values: list[Float32], spec
     cute.arch.sync_warp()
 
 
-def _own_tokens(spec: GemmSpec) -> list[tuple[int, Int32]]:
+def _own_tokens(spec: GemmSpec, part: Part) -> list[tuple[int, Int32]]:
     """For each token that a thread has of a swapped tile: its first value, and its row."""
-    first = cute.arch.lane_idx() % 4 * 2
-    return [(4 * j + i, 8 * j + i + first) for j in range(spec.tile_m // 8) for i in range(2)]
+    first = part.row + cute.arch.lane_idx() % 4 * 2
+    return [(4 * j + i, 8 * j + i + first) for j in range(spec.group_tokens // 8) for i in range(2)]
 
 
 def swapped_store(
-    spec: GemmSpec, problem: Any, out: Output, tile: Tile, warp: Int32, values: list[Float32]
+    spec: GemmSpec, problem: Any, out: Output, tile: Tile, part: Part, values: list[Float32]
 ) -> None:
     """Straight from the registers: with so few tokens, the result is tiny beside the weights."""
-    size, per_slice = SIZE[spec.out], spec.tile_m // 2
-    slices = len(values) // per_slice
-    column = tile.column + warp // 4 * slices * MMA_ROWS + warp % 4 * 16 + cute.arch.lane_idx() // 4
+    size, per_pass = SIZE[spec.out], spec.group_tokens // 2
+    passes = len(values) // per_pass
+    column = (
+        tile.column + part.first_pass * MMA_ROWS + part.warp % 4 * 16 + cute.arch.lane_idx() // 4
+    )
     start = out.matrix.address + group_of(problem, tile) * out.matrix.group_stride
-    for i, row in _own_tokens(spec):
+    for i, row in _own_tokens(spec, part):
         address = start + (tile.row + row) * out.matrix.row_stride + Int64(column) * size
-        for s in range(slices):
+        for s in range(passes):
             for r in range(2):
-                value, step = values[s * per_slice + i + 2 * r], s * MMA_ROWS + 8 * r
+                value, step = values[s * per_pass + i + 2 * r], s * MMA_ROWS + 8 * r
                 inside = (row < tile.rows) & (column + step < problem.n)
                 word = numerics.pack([value, value], spec.out)[0]
                 ptx.store_low(address + step * size, word, 8 * size, where=inside)
 
 
 def swapped_swiglu(
-    spec: GemmSpec, out: Output, tile: Tile, warp: Int32, values: list[Float32]
+    spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]
 ) -> None:
     """Each of the eight warps has 16 of a token's 128 channels."""
-    lane, half = cute.arch.lane_idx(), len(values) // 2
+    warp, lane, half = part.warp, cute.arch.lane_idx(), len(values) // 2
     h = [numerics.swiglu(values[i], values[i + half]) for i in range(half)]
     board = pipeline.epilogue_memory(spec)
-    for i, row in _own_tokens(spec):
+    for i, row in _own_tokens(spec, part):
         magnitude = across_lanes(largest_magnitude([h[i], h[i + 2]]), larger, 4, 8, 16)
         ptx.store(board + (row * MATH_WARPS + warp) * 4, magnitude, where=lane < 4)
     _sync_math_warps()
     start = out.matrix.address + tile.column + warp * 16 + lane // 4
-    for i, row in _own_tokens(spec):
+    for i, row in _own_tokens(spec, part):
         entry = board + row * MATH_WARPS * 4
         magnitudes = ptx.load(entry, Float32, 4) + ptx.load(entry + 16, Float32, 4)
         scale, inverse = numerics.scale_and_inverse(largest_magnitude(magnitudes))

@@ -1,6 +1,6 @@
 """The Hopper GEMM: persistent and warp-specialised, for every layout and both epilogues."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import cutlass
 from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
@@ -12,7 +12,7 @@ from moefp8.kernels.device.epilogues import SLAB_ROWS, SLAB_WIDTH, Output
 from moefp8.kernels.device.numerics import SIZE
 from moefp8.kernels.spec import SHARED_BYTES, WARP, WARPGROUP, GemmSpec
 
-Map = GridConstant[tma.TensorMap]
+Map: TypeAlias = GridConstant[tma.TensorMap]
 _BY_SIZE = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 
 
@@ -38,6 +38,8 @@ def gemm(
     if warp < math_warps:
         if cutlass.const_expr(not spec.swapped):
             cute.arch.setmaxregister_increase((504 - producer_registers) // 2)
+        if warp == 0:
+            loaders.prefetch_weights(spec, problem, b)
         output = Output(out, ptx.map_address(slab_map), ptx.map_address(row_map))
         mainloop.multiply(spec, problem, output, warp)
     else:
@@ -107,6 +109,7 @@ def launch(
         cluster=(spec.cluster, 1, 1) if spec.cluster > 1 else None,
         smem=spec.shared_bytes,
         min_blocks_per_mp=2 if 2 * spec.shared_bytes + 1024 <= SHARED_BYTES else 1,
+        preferred_smem_carveout=100,
         stream=stream,
         use_pdl=True,
     )

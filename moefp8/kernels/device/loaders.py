@@ -20,11 +20,22 @@ from moefp8.kernels.tiles import SHARED_ACTIVATIONS, SHARED_WEIGHTS
 TOKEN_THREADS = TOKEN_WARPS * WARP
 CHUNK = 16  # bytes that one thread gathers at a time; also the unit of the swizzle
 CHUNKS = SCALE_BLOCK // CHUNK
+PREFETCH = 2048  # bytes for each lane: over the grid, what memory delivers while the sort runs
 
 
 def steps(spec: GemmSpec, problem: Any) -> Int32:
     """Stages in one tile."""
     return ceil_div(problem.k, SCALE_BLOCK * spec.depth)
+
+
+def _when_to_ask(count: Int32) -> Int32:
+    """The step at which this lane asks for the next tile. Only one lane ever does."""
+    step = select_(cute.arch.lane_idx() == 0, cutlass.max(count - LOOKAHEAD, 0), Int32(-1))
+    return ptx.pinned(step)
+
+
+def _within_k(spec: GemmSpec, problem: Any, step: Int32, d: Any) -> Any:
+    return spec.depth == 1 or step * spec.depth + d < blocks(problem.k)
 
 
 def group_of(problem: Any, tile: Tile) -> Int32:
@@ -66,6 +77,18 @@ def _load_box(
 
 
 @cute.jit
+def prefetch_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix) -> None:
+    """While the sort still runs, start to bring weights that are sure to be needed into L2."""
+    if problem.sure_count > 0:
+        block = cute.arch.block_idx()[0]
+        expert = ptx.load(problem.sure_experts + block % problem.sure_count * problem.id_bytes)
+        start = (block // problem.sure_count * WARP + cute.arch.lane_idx()) * PREFETCH
+        size = (problem.n * (spec.tile_n // spec.columns) - 1) * b.row_stride
+        exists = (expert >= 0) & (expert < problem.experts) & (start + PREFETCH <= size)
+        ptx.prefetch(b.address + expert * b.group_stride + start, PREFETCH, exists)
+
+
+@cute.jit
 def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: Int64) -> None:
     lane = cute.arch.lane_idx()
     copies_scale = lane < weight_scale_lanes(spec)
@@ -73,6 +96,7 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: 
     _, box_rows, halves, _ = weight_box(spec)
     boxes = spec.tile_n // (box_rows * halves)
     count = steps(spec, problem)
+    asking = _when_to_ask(count)
     ptx.prefetch_map(b_map)
     if problem.early == 0:
         cute.arch.griddepcontrol_wait()
@@ -85,8 +109,9 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: 
         scale_row = tile.column // SCALE_BLOCK + lane % 2 * (n_blocks if spec.swiglu else 1)
         has_row = scale_row < n_blocks * halves
         scales = b.scales + tile.expert * b.scale_group_stride + scale_row * b.scale_row_stride
+        scales += lane // 2 * b.scale_block_stride
         for step in cutlass.range(count, unroll=1):
-            pipeline.ask_for_next(spec, step == cutlass.max(count - LOOKAHEAD, 0))
+            pipeline.ask_for_next(spec, step == asking)
             stage = pipeline.stage(spec, index)
             ptx.wait(stage.empty, phase)
             with cute.arch.elect_one():
@@ -98,10 +123,9 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: 
                     target = stage.weights + i * box_rows * halves * SCALE_BLOCK
                     shared = tile.shared == SHARED_WEIGHTS
                     _load_box(spec, target, stage.full, b_map, at, policy, shared, step + i)
-            block = step * spec.depth + lane // 2
-            real = has_row & (block < blocks(problem.k))
-            source = scales + block * b.scale_block_stride
-            ptx.copy(stage.weight_scales + lane * 4, source, 4, real, where=copies_scale)
+            real = has_row & _within_k(spec, problem, step, lane // 2)
+            ptx.copy(stage.weight_scales + lane * 4, scales, 4, real, where=copies_scale)
+            scales = ptx.stepped(scales, spec.depth * b.scale_block_stride)
             ptx.arrive_after_copies(stage.full, copies_scale)
             index, phase = pipeline.advance(spec, index, phase)
         mail_phase ^= 1
@@ -121,6 +145,7 @@ def load_tokens(
     lane = cute.arch.lane_idx()
     thread = warp * WARP + lane
     count = steps(spec, problem)
+    asking = _when_to_ask(count)
     if cutlass.const_expr(not spec.gather):
         ptx.prefetch_map(a_map)
     # Every result depends on these warps, so nothing is written before the previous kernel has
@@ -134,7 +159,7 @@ def load_tokens(
         scales = _scale_rows(spec, problem, a, tile, thread)
         offsets = _gathered_rows(spec, problem, a, tile, thread)
         for step in cutlass.range(count, unroll=1):
-            pipeline.ask_for_next(spec, step == cutlass.max(count - LOOKAHEAD, 0))
+            pipeline.ask_for_next(spec, step == asking)
             stage = pipeline.stage(spec, index)
             ptx.wait(stage.empty, phase)
             if cutlass.const_expr(spec.gather):
@@ -181,11 +206,17 @@ def _token(spec: GemmSpec, problem: Any, tile: Tile, row: Int32) -> Int32:
     return tile.row + row
 
 
-def _scale_rows(spec: GemmSpec, problem: Any, a: Any, tile: Tile, thread: Int32) -> list[Int64]:
-    """The first scales of the rows whose scales this thread copies."""
+def _scale_rows(spec: GemmSpec, problem: Any, a: Any, tile: Tile, thread: Int32) -> Any:
+    """The addresses of the scales that this thread copies into a tile's first stage."""
     first = a.scales + group_of(problem, tile) * a.scale_group_stride
-    rows = [(thread + i) % spec.tile_m for i in range(0, spec.tile_m, TOKEN_THREADS)]
-    return [first + _token(spec, problem, tile, row) * a.scale_row_stride for row in rows]
+    addresses = cute.make_rmem_tensor(ceil_div(spec.depth * spec.tile_m, TOKEN_THREADS), Int64)
+    for turn in range(cute.size(addresses)):
+        i = thread + turn * TOKEN_THREADS
+        token = _token(spec, problem, tile, i % spec.tile_m)
+        addresses[turn] = (
+            first + token * a.scale_row_stride + i // spec.tile_m * a.scale_block_stride
+        )
+    return addresses
 
 
 def _copy_token_scales(
@@ -196,22 +227,23 @@ def _copy_token_scales(
     stage: Stage,
     step: Int32,
     thread: Int32,
-    scales: list[Int64],
+    addresses: Any,
 ) -> None:
     total = spec.depth * spec.tile_m
-    for turn in range(ceil_div(total, TOKEN_THREADS)):
+    for turn in range(cute.size(addresses)):
         i = thread + turn * TOKEN_THREADS
-        block = step * spec.depth + (i // spec.tile_m if spec.depth > 1 else 0)
-        real = (i % spec.tile_m < tile.rows) & (block < blocks(problem.k))
-        source = scales[turn % len(scales)] + block * a.scale_block_stride
+        real = (i % spec.tile_m < tile.rows) & _within_k(spec, problem, step, i // spec.tile_m)
         inside = i < total if total % TOKEN_THREADS else None
-        ptx.copy(stage.token_scales + i * 4, source, 4, real, where=inside)
+        ptx.copy(stage.token_scales + i * 4, addresses[turn], 4, real, where=inside)
+        addresses[turn] = ptx.stepped(addresses[turn], spec.depth * a.scale_block_stride)
 
 
 def _gathered_rows(spec: GemmSpec, problem: Any, a: Any, tile: Tile, thread: Int32) -> list[Int32]:
-    """The tokens that this thread gathers a chunk of: every eighth row of the tile."""
+    """The offsets of the rows that this thread gathers a chunk of: every eighth of the tile."""
     rows = range(0, spec.tile_m * spec.gather, TOKEN_THREADS // CHUNKS)
-    return [_token(spec, problem, tile, row + thread // CHUNKS) for row in rows]
+    return [
+        _token(spec, problem, tile, row + thread // CHUNKS) * Int32(a.row_stride) for row in rows
+    ]
 
 
 @cute.jit
@@ -223,9 +255,12 @@ def _gather(
     stage: Stage,
     step: Int32,
     thread: Int32,
-    tokens: list,
+    offsets: list,
 ) -> None:
-    """The rows must be padded with zeros to whole chunks."""
+    """The rows must be padded with zeros to whole chunks.
+
+    As in CUTLASS's `cp.async` main loops, the barrier alone orders these copies before the WGMMAs.
+    """
     row, chunk = thread // CHUNKS, thread % CHUNKS
     stride = TOKEN_THREADS // CHUNKS
     per_box = token_box(spec)[1] // stride
@@ -234,8 +269,10 @@ def _gather(
         rows_left = select_(k < problem.k, tile.rows - row, Int32(0))
         target = stage.tokens + (d * spec.tile_m + row) * SCALE_BLOCK + (chunk ^ row) * CHUNK
         column = a.address + k
-        for first in cutlass.range_constexpr(0, len(tokens), per_box):
+        for first in cutlass.range_constexpr(0, len(offsets), per_box):
             if first * stride < tile.rows:
                 for i in cutlass.range_constexpr(first, first + per_box):
-                    source = ptx.offset(column, tokens[i], Int32(a.row_stride))
-                    ptx.copy(target + i * stride * SCALE_BLOCK, source, CHUNK, i * stride < rows_left)
+                    source = ptx.offset(column, offsets[i])
+                    ptx.copy(
+                        target + i * stride * SCALE_BLOCK, source, CHUNK, i * stride < rows_left
+                    )

@@ -20,7 +20,7 @@ from moefp8.kernels.device import epilogues, pipeline, ptx
 from moefp8.kernels.device.epilogues import Output, Part
 from moefp8.kernels.device.loaders import steps
 from moefp8.kernels.device.numerics import fma, times
-from moefp8.kernels.device.pipeline import Tile
+from moefp8.kernels.device.pipeline import Stage, Tile
 from moefp8.kernels.spec import MMA_ROWS, GemmSpec
 
 PASS = 128  # weight rows in one pass of a wide tile: a wider scratch would not fit the registers
@@ -34,7 +34,8 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int
     tile = _next_tile(spec, index, phase)
     while tile.expert >= 0:
         if cutlass.const_expr(spec.swapped):
-            index, phase = _swapped_tile(spec, problem, out, tile, warp, index, phase)
+            part = _swapped_part(spec, warp)
+            index, phase = _swapped_tile(spec, problem, out, tile, part, index, phase)
         elif tile.rows > MMA_ROWS:
             # Each warpgroup takes 64 tokens through all the passes.
             part = Part(group * MMA_ROWS + warp % 4 * 16, Int32(0), warp)
@@ -77,53 +78,69 @@ def _wide_tile(
 ) -> tuple[Int32, Int32]:
     accumulator = cute.make_rmem_tensor(passes * PASS // 2, Float32)
     accumulator.fill(0.0)
-    first = pipeline.stage(spec, 0)
-    # Opaque to the assembler, which would otherwise work them out again ahead of each product.
-    tokens = cute.arch.make_warp_uniform(ptx.descriptor(first.tokens) + (part.row & MMA_ROWS) * ROW)
-    weights = cute.arch.make_warp_uniform(ptx.descriptor(first.weights) + part.first_pass * PASS * ROW)
-    landed = Int32(1)
-    for _step in cutlass.range(steps(spec, problem), unroll=2 if spec.tune & 2 else 1):
-        if cutlass.const_expr(spec.tune & 1):
-            ptx.wait(pipeline.stage(spec, index).full, phase)
-        elif landed == 0:
-            ptx.wait(pipeline.stage(spec, index).full, phase)
-        index, phase, landed = _wide_step(spec, accumulator, part, tokens, weights, index, phase)
+    scratch = cute.make_rmem_tensor(PASS // 2, Float32)
+    first = _first_stage(spec, part)
+    # Unrolled, the next stage's wait and descriptors hide among this one's additions.
+    for _step in cutlass.range(steps(spec, problem), unroll=4):
+        _wide_step(spec, accumulator, scratch, _moved(spec, first, index), phase)
+        index, phase = pipeline.advance(spec, index, phase)
     if cutlass.const_expr(spec.swiglu):
-        epilogues.wide_swiglu(out, tile, part, _values(accumulator), spec)
+        epilogues.wide_swiglu(spec, out, tile, part, _values(accumulator))
     else:
         epilogues.wide_store(spec, problem, out, tile, part, _values(accumulator))
     return index, phase
 
 
-def _wide_step(
-    spec: GemmSpec, accumulator: Any, part: Part, tokens: Int32, weights: Int32, index: Int32, phase: Int32
-) -> tuple[Int32, Int32, Int32]:
-    """Multiply one stage. Returns the next, and whether that is known to have landed."""
-    stage, passes = pipeline.stage(spec, index), 2 * cute.size(accumulator) // PASS
-    tokens, weights = (first + index * (spec.operand_bytes // 16) for first in (tokens, weights))
-    index, phase = pipeline.advance(spec, index, phase)
-    product: list[Float32] = []
+def _first_stage(spec: GemmSpec, part: Part) -> Stage:
+    """Stage 0 as this thread reads it: its own scales, and descriptors for the operands.
+
+    They pass through a shuffle, or the assembler would work them out again before each product.
+    """
+    stage, lane, pinned = pipeline.stage(spec, 0), cute.arch.lane_idx(), cute.arch.make_warp_uniform
+    notes = pinned(stage.token_scales)
+    full, empty, weight_scales = (
+        notes + (address - stage.token_scales)
+        for address in (stage.full, stage.empty, stage.weight_scales)
+    )
+    return stage._replace(
+        weights=pinned(ptx.descriptor(stage.weights) + part.first_pass * PASS * ROW),
+        tokens=pinned(ptx.descriptor(stage.tokens) + (part.row & MMA_ROWS) * ROW),
+        token_scales=notes + (part.row + lane // 4) * 4,
+        weight_scales=weight_scales + (0 if spec.swiglu else part.first_pass * 4),
+        full=full,
+        empty=empty,
+    )
+
+
+def _moved(spec: GemmSpec, first: Stage, index: Int32) -> Stage:
+    descriptors = (d + index * (spec.operand_bytes // 16) for d in first[:2])
+    return Stage(*descriptors, *(address + index * spec.note_bytes for address in first[2:]))
+
+
+def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, phase: Int32) -> None:
+    size = cute.size(scratch)
+    passes = cute.size(accumulator) // size
+    ptx.wait(stage.full, phase)
     for p in range(passes):
-        product = ptx.start_products([(tokens, weights + p * PASS * ROW)], PASS, over=product)
-        # Shared memory is read while the tensor cores work, and before the stage is released.
+        operands = [(stage.tokens, stage.weights + p * PASS * ROW)]
+        product = ptx.start_products(operands, PASS, over=_values(scratch))
         if p == 0:
-            row = stage.token_scales + (part.row + cute.arch.lane_idx() // 4) * 4
-            token_scales = [ptx.load(row + i * 8 * 4, Float32) for i in range(2)]
+            # The scales are read while the tensor cores work. Without this fence the assembler
+            # moves their loads up, and the products' issue then stalls on them.
+            cute.arch.sync_warp()
+            token_scales = [ptx.load(stage.token_scales + i * 8 * 4, Float32) for i in range(2)]
             if spec.swiglu or passes == 2:
                 weight_scales = ptx.load(stage.weight_scales, Float32, 2)
             else:
-                weight_scales = [ptx.load(stage.weight_scales + part.first_pass * 4, Float32)]
+                weight_scales = [ptx.load(stage.weight_scales, Float32)]
             scales = [[times(t, w) for t in token_scales] for w in weight_scales]
-        if p == passes - 1:
-            landed = Int32(0) if spec.tune & 1 else ptx.has_completed(pipeline.stage(spec, index).full, phase)
         product = ptx.finish_products(product)
         if p == passes - 1:
             pipeline.release(spec, stage)
         for i, value in enumerate(product):
-            scale = scales[2 * i // len(product) if spec.swiglu else p][i // 2 % 2]
-            at = p * len(product) + i
-            accumulator[at] = fma(value, scale, accumulator[at])
-    return index, phase, landed
+            scale = scales[2 * i // size if spec.swiglu else p][i // 2 % 2]
+            accumulator[p * size + i] = fma(value, scale, accumulator[p * size + i])
+            scratch[i] = value
 
 
 @cute.jit
@@ -132,46 +149,57 @@ def _swapped_tile(
     problem: Problem,
     out: Output,
     tile: Tile,
-    warp: Int32,
+    part: Part,
     index: Int32,
     phase: Int32,
 ) -> tuple[Int32, Int32]:
-    """Weights take the MMA's 64 rows and tokens its columns. The warpgroups split the weights."""
-    slices = spec.tile_n // spec.math_groups // MMA_ROWS
-    accumulator = cute.make_rmem_tensor(slices * spec.tile_m // 2, Float32)
+    """Weights take the MMA's 64 rows, in one or two passes, and tokens take its columns."""
+    passes = max(1, spec.tile_n // (2 * MMA_ROWS))
+    accumulator = cute.make_rmem_tensor(passes * spec.group_tokens // 2, Float32)
     accumulator.fill(0.0)
     for _step in cutlass.range(steps(spec, problem), unroll=1):
-        _swapped_step(spec, accumulator, warp // 4, slices, index, phase)
+        _swapped_step(spec, accumulator, part, pipeline.stage(spec, index), phase)
         index, phase = pipeline.advance(spec, index, phase)
     if cutlass.const_expr(spec.swiglu):
-        epilogues.swapped_swiglu(spec, out, tile, warp, _values(accumulator))
+        epilogues.swapped_swiglu(spec, out, tile, part, _values(accumulator))
     else:
-        epilogues.swapped_store(spec, problem, out, tile, warp, _values(accumulator))
+        epilogues.swapped_store(spec, problem, out, tile, part, _values(accumulator))
     return index, phase
 
 
-def _swapped_step(
-    spec: GemmSpec, accumulator: Any, group: Int32, slices: int, index: Int32, phase: Int32
-) -> None:
-    stage, size = pipeline.stage(spec, index), spec.tile_m // 2
-    weights = ptx.descriptor(stage.weights) + group * slices * MMA_ROWS * ROW
-    tokens = ptx.descriptor(stage.tokens)
-    work = [(d, s) for d in range(spec.depth) for s in range(slices)]
-    pairs = [
-        (weights + (d * spec.tile_n + s * MMA_ROWS) * ROW, tokens + d * spec.tile_m * ROW)
-        for d, s in work
+def _swapped_part(spec: GemmSpec, warp: Int32) -> Part:
+    """The warpgroups split the weights, or the tokens if there is only one pass of weights."""
+    if spec.tile_n == MMA_ROWS:
+        return Part(warp // 4 * spec.group_tokens, Int32(0), warp)
+    return Part(Int32(0), warp // 4 * (spec.tile_n // (2 * MMA_ROWS)), warp)
+
+
+def _swapped_step(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, phase: Int32) -> None:
+    size = spec.group_tokens // 2
+    weights = ptx.descriptor(stage.weights) + part.first_pass * MMA_ROWS * ROW
+    tokens = ptx.descriptor(stage.tokens) + part.row * ROW
+    work = [(d, p) for d in range(spec.depth) for p in range(cute.size(accumulator) // size)]
+    operands = [
+        (weights + (d * spec.tile_n + p * MMA_ROWS) * ROW, tokens + d * spec.tile_m * ROW)
+        for d, p in work
     ]
     ptx.wait(stage.full, phase)
-    products = ptx.finish_products(ptx.start_products(pairs, spec.tile_m))
-    own_tokens = stage.token_scales + cute.arch.lane_idx() % 4 * 8
-    for j, (d, s) in enumerate(work):
-        which = s if spec.swiglu else group if slices == 2 else 0
-        weight_scale = ptx.load(stage.weight_scales + (2 * d + which) * 4, Float32)
-        for first in range(0, size, 4):
-            token_scales = ptx.load(own_tokens + (d * spec.tile_m + 2 * first) * 4, Float32, 2)
-            for i in range(first, first + 4):
-                scale = times(token_scales[i % 2], weight_scale)
-                at = s * size + i
-                accumulator[at] = fma(products[j * size + i], scale, accumulator[at])
-    cute.arch.sync_warp()
+    products = ptx.start_products(operands, spec.group_tokens)
+    own = stage.token_scales + part.row * 4 + cute.arch.lane_idx() % 4 * 8
+    token_scales = [
+        [ptx.load(own + (d * spec.tile_m + row) * 4, Float32, 2) for row in range(0, 2 * size, 8)]
+        for d in range(spec.depth)
+    ]
+    weight_scales = [
+        ptx.load(
+            stage.weight_scales + 8 * d + 4 * (p if spec.swiglu else part.first_pass // 2), Float32
+        )
+        for d, p in work
+    ]
+    products = ptx.finish_products(products)
     pipeline.release(spec, stage)
+    for j, (d, p) in enumerate(work):
+        for i in range(size):
+            scale = times(token_scales[d][i // 4][i % 2], weight_scales[j])
+            at = p * size + i
+            accumulator[at] = fma(products[j * size + i], scale, accumulator[at])

@@ -103,8 +103,8 @@ def post(spec: GemmSpec, tile: Tile) -> None:
         ptx.store(mail.tile, *words(tile), where=lane == 0)
         ptx.arrive(mail.full, lane == 0)
     else:
-        there = (ptx.in_block(address, lane & 1) for address in (mail.tile, mail.full))
-        ptx.send_in_cluster(*there, words(tile), lane < 2)
+        there, full = (ptx.in_block(address, lane & 1) for address in (mail.tile, mail.full))
+        ptx.send_in_cluster(there, full, words(tile), lane < 2)
 
 
 def collect(spec: GemmSpec, phase: Int32) -> Tile:
@@ -113,9 +113,9 @@ def collect(spec: GemmSpec, phase: Int32) -> Tile:
     return read_tile(mail.tile)
 
 
-def ask_for_next(spec: GemmSpec, now: Any) -> None:
+def ask_for_next(spec: GemmSpec, one_lane: Any) -> None:
     """One arrival from this loader warp, which has read its mailbox, at the scheduler."""
-    mail, one_lane = mailbox(spec), now & (cute.arch.lane_idx() == 0)
+    mail = mailbox(spec)
     if spec.cluster == 1:
         ptx.arrive(mail.empty, one_lane)
     else:

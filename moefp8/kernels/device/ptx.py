@@ -20,7 +20,8 @@ def asm(
 ) -> Any:
     """Inline PTX whose operands $0, $1, ... are the outputs and then the inputs.
 
-    The last `in_place` inputs are the outputs' registers. With `where`, the instruction is predicated, and its outputs are zero when it is skipped.
+    The last `in_place` inputs are the outputs' registers. With `where`, the instruction is
+    predicated, and its outputs are zero when it is skipped.
     """
     values = [Int32(v) if isinstance(v, int | Boolean) else v for v in inputs]
     if where is not None:
@@ -83,6 +84,21 @@ def shared_memory() -> Int32:
     return Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
 
 
+def offset(address: Int64, index: Int32, stride: Any = 1) -> Int64:
+    """address + index * stride, worked out where it is used rather than held in two registers."""
+    return asm("mad.wide.u32 $0, $2, $3, $1;", address, index, stride, outputs=[Int64])
+
+
+def stepped(address: Int64, stride: Int64) -> Int64:
+    """address + stride, as a sum that the compiler cannot turn into a product of the loop count."""
+    return asm("add.s64 $0, $1, $2;", address, stride, outputs=[Int64])
+
+
+def pinned(value: Int32) -> Int32:
+    """The same value, kept in a register rather than worked out again at each use."""
+    return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
+
+
 # Barriers in shared memory
 
 
@@ -94,11 +110,6 @@ def wait(barrier: Int32, phase: Any) -> None:
     """Until the phase of this parity has completed."""
     attempt = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
     asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", barrier, phase)
-
-
-def has_completed(barrier: Int32, phase: Any) -> Int32:
-    test = "mbarrier.test_wait.parity.shared.b64 done, [$1], $2;"
-    return asm(f"{{ .reg .pred done; {test} selp.b32 $0, 1, 0, done; }}", barrier, phase, outputs=[Int32])
 
 
 def arrive(barrier: Int32, where: Any = None) -> None:
@@ -138,8 +149,14 @@ def copy(target: Int32, source: Int64, size: int, real: Any, where: Any = None) 
     """4 or 16 bytes into shared memory. Unless `real`, they are zeros and nothing is read."""
     level = "cg" if size == 16 else "ca"
     guard = "" if where is None else "setp.ne.b32 go, $3, 0; @go "
-    text = f"setp.eq.b32 zero, $2, 0; {guard}cp.async.{level}.shared.global [$0], [$1], {size}, zero;"
+    text = (
+        f"setp.eq.b32 zero, $2, 0; {guard}cp.async.{level}.shared.global [$0], [$1], {size}, zero;"
+    )
     asm(f"{{ .reg .pred zero, go; {text} }}", target, source, real, 1 if where is None else where)
+
+
+def prefetch(address: Int64, size: Any, where: Any) -> None:
+    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size, where=where)
 
 
 def map_address(tensor_map: Any) -> Int64:
@@ -210,9 +227,6 @@ def start_products(
 
 def finish_products(fragments: list[Float32]) -> list[Float32]:
     outputs = [Float32] * len(fragments)
-    return asm("wgmma.wait_group.sync.aligned 0;", *fragments, outputs=outputs, in_place=len(fragments))
-
-
-def offset(address: Int64, index: Int32, stride: Int32) -> Int64:
-    """address + index * stride, recomputed where it is used rather than held in two registers."""
-    return asm("mad.wide.u32 $0, $2, $3, $1;", address, index, stride, outputs=[Int64])
+    return asm(
+        "wgmma.wait_group.sync.aligned 0;", *fragments, outputs=outputs, in_place=len(fragments)
+    )

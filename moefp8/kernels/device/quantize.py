@@ -6,8 +6,8 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 
 from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
-from moefp8.kernels.arguments import Rows, Sort
-from moefp8.kernels.device import numerics, ptx, sort
+from moefp8.kernels.arguments import Routing, Rows, Sort
+from moefp8.kernels.device import numerics, ptx, route, sort
 from moefp8.kernels.device.numerics import SIZE
 from moefp8.kernels.spec import SMALL_BLOCK, QuantizeSpec
 
@@ -20,19 +20,27 @@ def _unroll(spec: QuantizeSpec) -> int:
     return 1 if spec.also == "swiglu" else 4
 
 
+def _sorts(spec: QuantizeSpec) -> bool:
+    return spec.also in ("sort", "route and sort")
+
+
 def _per_block(spec: QuantizeSpec) -> int:
     return SMALL_BLOCK // LANES * _unroll(spec)
 
 
 @cute.kernel
-def quantize(spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort) -> None:
+def quantize(spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort, job: Routing) -> None:
     if cutlass.const_expr(spec.also == "swiglu"):
         # The down GEMM's weights depend on nothing that is still running.
         cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
     block = cute.arch.block_idx()[0]
-    if cutlass.const_expr(spec.also != "sort"):
+    if cutlass.const_expr(spec.also == "route and sort"):  # noqa: SIM102
+        if block == 0:  # a warp to a token, and done before the GEMM prefetches by the ids
+            route.route_token(job, cute.arch.warp_idx())
+            cute.arch.sync_threads()
+    cute.arch.griddepcontrol_launch_dependents()
+    if cutlass.const_expr(not _sorts(spec)):
         _quantize_blocks(spec, rows, block)
     elif block < order.slices:
         sort.sort_slice(order, block)
@@ -54,7 +62,7 @@ def _quantize_blocks(spec: QuantizeSpec, rows: Any, block: Int32) -> None:
         unit = block * _per_block(spec) + i * (SMALL_BLOCK // LANES) + thread // LANES
         row = numerics.quotient(unit, per_row)
         column = (unit - row * per_row) * SCALE_BLOCK + thread % LANES * VECTOR
-        left = select_(row < rows.count, rows.width - column, Int32(0))
+        left = select_(row < rows.height, rows.width - column, Int32(0))
         address = rows.address + row * rows.stride + column * size
         words = _load_words(address, left, spec.dtype)
         if spec.also == "swiglu":
@@ -69,9 +77,9 @@ def _quantize_blocks(spec: QuantizeSpec, rows: Any, block: Int32) -> None:
         magnitude = numerics.largest_magnitude(values)
         magnitude = numerics.across_lanes(magnitude, numerics.larger, 1, 2, 4, 8)
         scale, inverse = numerics.scale_and_inverse(magnitude)
-        pairs = [numerics.to_fp8(*values[i : i + 2], inverse) for i in range(0, VECTOR, 2)]
+        pairs = [numerics.to_fp8(values[i], values[i + 1], inverse) for i in range(0, VECTOR, 2)]
         data = [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)]
-        inside = (row < rows.count) & (column < round_up(rows.width, 16))  # pads with zeros
+        inside = (row < rows.height) & (column < round_up(rows.width, 16))  # pads with zeros
         ptx.store(rows.data + row * rows.data_stride + column, *data, where=inside)
         group = numerics.quotient(row, rows.group)
         at = (group * per_row + column // SCALE_BLOCK - group) * rows.group + row
@@ -79,12 +87,17 @@ def _quantize_blocks(spec: QuantizeSpec, rows: Any, block: Int32) -> None:
 
 
 @cute.jit
-def launch(spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort, stream: Any) -> None:
-    grid = order.slices + ceil_div(rows.count * blocks(rows.width), _per_block(spec))
-    quantize(spec, rows, order).launch(
+def launch(
+    spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort, job: Routing, stream: Any
+) -> None:
+    grid = order.slices + ceil_div(rows.height * blocks(rows.width), _per_block(spec))
+    shared = 0
+    if cutlass.const_expr(_sorts(spec)):
+        shared = cutlass.max(sort.SHARED_BYTES, sort.WARPS * job.experts * route.WARP_BYTES)
+    quantize(spec, rows, order, job).launch(
         grid=(grid, 1, 1),
         block=(SMALL_BLOCK, 1, 1),
-        smem=sort.SHARED_BYTES if spec.also == "sort" else 0,
+        smem=shared,
         stream=stream,
         use_pdl=True,
     )

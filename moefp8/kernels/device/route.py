@@ -17,6 +17,7 @@ from moefp8.kernels.device.numerics import across_lanes, larger, load_float
 from moefp8.kernels.spec import WARP, RouteSpec
 
 WARPS = 4
+WARP_BYTES = 12  # a score, a key and a spare word
 UNROLL = 8
 TAKEN = -(2**31)
 DROPPED = TAKEN + 1
@@ -59,23 +60,21 @@ def _mark_taken(address: Int32) -> None:
 
 
 @cute.jit
-def _score(spec: Constexpr[RouteSpec], job: Routing, token: Int32, scores: Int32, keys: Int32) -> None:
+def _score(job: Routing, token: Int32, scores: Int32, keys: Int32) -> None:
     lane = cute.arch.lane_idx()
     top = Float32(-FLOAT_MAX)
     for first in cutlass.range(0, job.experts, UNROLL * WARP, unroll=1):
         top = larger(top, _fetch(job, token, first + lane, scores, keys))
     total = Float32(0)
-    if cutlass.const_expr(spec.scoring == "softmax"):
+    if job.softmax != 0:
         top = across_lanes(top, larger, *ALL_LANES)
         for e in cutlass.range(lane, job.experts, WARP):
             total += cute.math.exp(ptx.load(scores + e * 4, Float32) - top)
         total = across_lanes(total, operator.add, *ALL_LANES)
     for e in cutlass.range(lane, job.experts, WARP):
-        logit = ptx.load(scores + e * 4, Float32)
-        if cutlass.const_expr(spec.scoring == "softmax"):
-            score = cute.math.exp(logit - top) / total
-        else:
-            score = 1 / (1 + cute.math.exp(-logit))
+        logit, softmax = ptx.load(scores + e * 4, Float32), job.softmax != 0
+        power = cute.math.exp(select_(softmax, logit - top, -logit))
+        score = select_(softmax, power, Float32(1)) / select_(softmax, total, 1 + power)
         ptx.store(scores + e * 4, score)
         ptx.store(keys + e * 4, _key(_finite(score + ptx.load(keys + e * 4, Float32))))
     cute.arch.sync_warp()
@@ -116,16 +115,14 @@ def _drop_groups(job: Routing, keys: Int32, group_keys: Int32) -> None:
     cute.arch.sync_warp()
 
 
-@cute.kernel
-def route(spec: Constexpr[RouteSpec], job: Routing) -> None:
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+@cute.jit
+def route_token(job: Routing, token: Int32) -> None:
+    """For a whole warp, with `WARP_BYTES` of shared memory for each expert."""
     warp, lane = cute.arch.warp_idx(), cute.arch.lane_idx()
-    token = cute.arch.block_idx()[0] * WARPS + warp
-    scores = ptx.shared_memory() + warp * job.experts * 12
+    scores = ptx.shared_memory() + warp * job.experts * WARP_BYTES
     keys, spare = scores + job.experts * 4, scores + job.experts * 8
     if token < job.tokens:
-        _score(spec, job, token, scores, keys)
+        _score(job, token, scores, keys)
         if job.top_groups < job.groups:
             _drop_groups(job, keys, spare)
         total = Float32(0)
@@ -138,15 +135,24 @@ def route(spec: Constexpr[RouteSpec], job: Routing) -> None:
         for k in cutlass.range(lane, job.top_k, WARP, unroll=1):
             expert, slot = ptx.load(spare + k * 4), (Int64(token) * job.top_k + k) * 4
             ptx.store(job.ids + slot, expert)
-            ptx.store(job.gates + slot, ptx.load(scores + expert * 4, Float32) / divisor * job.scale)
+            ptx.store(
+                job.gates + slot, ptx.load(scores + expert * 4, Float32) / divisor * job.scale
+            )
+
+
+@cute.kernel
+def route(job: Routing) -> None:
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    route_token(job, cute.arch.block_idx()[0] * WARPS + cute.arch.warp_idx())
 
 
 @cute.jit
 def launch(spec: Constexpr[RouteSpec], job: Routing, stream: Any) -> None:
-    route(spec, job).launch(
+    route(job).launch(
         grid=(ceil_div(job.tokens, WARPS), 1, 1),
         block=(WARPS * WARP, 1, 1),
-        smem=WARPS * job.experts * 12,
+        smem=WARPS * job.experts * WARP_BYTES,
         stream=stream,
         use_pdl=True,
     )

@@ -21,7 +21,7 @@ EXPERTS_PER_LANE = 8
 
 @cute.jit
 def schedule(spec: Constexpr[GemmSpec], problem: Problem) -> None:
-    if problem.early == 0:
+    if (problem.early == 0) & ((problem.layout != DENSE) | (problem.counter != 0)):
         cute.arch.griddepcontrol_wait()
     item = cute.arch.block_idx()[0] // spec.cluster
     if (problem.layout == DENSE) | (problem.layout == LABELLED):
@@ -47,7 +47,7 @@ def _walk_rows(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> None
 
 @cute.jit
 def _walk_experts(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> None:
-    """Items only rise, so the warp slides a window over the experts and searches it in two steps."""
+    """Items only rise, so the warp slides a window over the experts, and searches it twice."""
     lane = cute.arch.lane_idx()
     phase, window, passed = Int32(0), Int32(0), Int32(0)
     while window < problem.experts:
@@ -117,4 +117,6 @@ def _hand_over(spec: GemmSpec, tile: Tile, phase: Int32) -> Int32:
 def _next_item(spec: GemmSpec, problem: Any, item: Int32) -> Int32:
     counted = problem.counter != 0
     ticket = ptx.fetch_and_increment(problem.counter, counted & (cute.arch.lane_idx() == 0))
-    return select_(counted, cute.arch.shuffle_sync(ticket, 0), item) + problem.blocks // spec.cluster
+    return (
+        select_(counted, cute.arch.shuffle_sync(ticket, 0), item) + problem.blocks // spec.cluster
+    )

@@ -1,0 +1,133 @@
+"""Time the whole expert layer (BF16 tokens and a routing in, BF16 tokens out) beside its peers."""
+
+import argparse
+import functools
+import json
+import math
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from cases import (
+    MODELS,
+    TOKENS,
+    Batch,
+    Weights,
+    least_work,
+    random_batch,
+    random_weights,
+    reference,
+    row_error,
+)
+from contenders import CONTENDERS
+from score import is_right, report
+from timing import ceilings, race
+
+CHECKED_TOKENS = 64
+
+
+def measure(w: Weights, tokens: int, args: argparse.Namespace, rates: tuple[float, float]) -> dict:
+    torch.manual_seed(tokens)
+    # Small batches get many routings, so that no contender finds its weights in L2.
+    batches = [random_batch(w.shape, tokens, args.skew) for _ in range(16 if tokens <= 8 else 3)]
+    calls, errors = {}, {}
+    for name in args.contenders:
+        try:
+            if (layer := CONTENDERS[name](w, tokens)) is not None:
+                layer(*batches[0])
+                calls[name] = [functools.partial(layer, *batch) for batch in batches]
+        except Exception:
+            print(f"{name} failed at {tokens} tokens:", traceback.format_exc(limit=-2)[-600:])
+            errors[name] = math.inf
+    if args.warm:
+        return {}
+    times, outputs = race(calls)
+    picked = torch.linspace(0, tokens - 1, min(tokens, CHECKED_TOKENS), device="cuda").long()
+    expected = reference(
+        w, Batch(*(torch.cat([t[picked] for t in ts]) for ts in zip(*batches[-3:], strict=False)))
+    )
+    for name, outs in outputs.items():
+        finite = all(out.isfinite().all() for out in outs)
+        errors[name] = (
+            row_error(torch.cat([out[picked] for out in outs]), expected) if finite else math.inf
+        )
+    work = [least_work(w.shape, batch) for batch in batches]
+    floor = sum(max(size / rates[0], flop / rates[1]) for size, flop in work) / len(work)
+    return {"tokens": tokens, "floor": floor, "us": times, "error": errors}
+
+
+def warm_up(args: argparse.Namespace) -> None:
+    """Fill the peers' on-disk JIT caches from one process per model and peer."""
+    commands = [
+        [
+            sys.executable,
+            sys.argv[0],
+            "--warm",
+            "--models",
+            model,
+            "--contenders",
+            name,
+            "--tokens",
+            *map(str, args.tokens),
+        ]
+        for name in args.contenders
+        for model in args.models
+        if name.startswith(("dg_", "vllm"))
+    ]
+    with ThreadPoolExecutor(8) as pool:  # more at once would not fit an 80 GB card
+        list(pool.map(subprocess.run, commands))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--tokens", nargs="+", default=TOKENS, type=int)
+    usual = [name for name in CONTENDERS if not name.startswith("shim")]
+    parser.add_argument("--contenders", nargs="+", default=usual, choices=CONTENDERS)
+    parser.add_argument("--skew", type=float, default=0.0)
+    parser.add_argument("--json", help="also write the rows to this file")
+    parser.add_argument("--no-warm-up", action="store_true", help="the JIT caches are full already")
+    parser.add_argument("--warm", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    if args.warm:
+        for model in args.models:
+            w = random_weights(MODELS[model])
+            for tokens in args.tokens:
+                measure(w, tokens, args, (1.0, 1.0))
+                torch.cuda.empty_cache()
+        return
+    if not args.no_warm_up:
+        warm_up(args)
+    rates = ceilings()
+    card = torch.cuda.get_device_name()
+    print(f"{card}: read {rates[0] / 1e6:.2f} TB/s, FP8 {rates[1] / 1e6:.0f} TFLOP/s; microseconds")
+    print(f"{'model':<17}{'tokens':>6}{'floor':>9}" + "".join(f"{n:>12}" for n in args.contenders))
+    rows = []
+    for model in args.models:
+        w = random_weights(MODELS[model])
+        for tokens in args.tokens:
+            row = {"card": card, "model": model, "skew": args.skew} | measure(
+                w, tokens, args, rates
+            )
+            rows.append(row)
+            cells = [
+                "-" if n not in row["error"]
+                else f"{row['us'][n]:.1f}" if is_right(row, n)
+                else "WRONG"
+                for n in args.contenders
+            ]  # fmt: skip
+            line = "".join(f"{cell:>12}" for cell in cells)
+            print(f"{model:<17}{tokens:>6}{row['floor']:>9.1f}{line}", flush=True)
+            if args.json:
+                with open(args.json, "w") as file:
+                    json.dump(rows, file)
+        del w
+        torch.cuda.empty_cache()
+    report(rows)
+
+
+if __name__ == "__main__":
+    main()

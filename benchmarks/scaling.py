@@ -1,0 +1,106 @@
+"""How the layer's time and memory grow with the batch, and what gathering and routing cost."""
+
+import argparse
+import functools
+
+import torch
+from cases import MODELS, Weights, random_batch, random_weights
+from contenders import moefp8 as fp8_layer
+from timing import quick_race
+
+import moefp8
+from moefp8.kernels import cache, heuristics, launch
+from moefp8.kernels.arguments import CONTIGUOUS, Problem
+
+# Each point where a path may switch lies between two of these.
+TOKENS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 80, 96, 128, 160, 192, 256)
+TOKENS += (257, 320, 384, 448, 512, 513, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
+
+
+def cliffs(w: Weights) -> str:
+    """The worst ratio of a batch's time to that of a larger batch that contains it."""
+    layer, batches = fp8_layer(w, 0), [random_batch(w.shape, TOKENS[-1], 0.0) for _ in range(8)]
+    calls = {
+        tokens: [
+            functools.partial(layer, *(t[:tokens] for t in batch))
+            for batch in batches[: 8 if tokens <= 16 else 2]
+        ]
+        for tokens in TOKENS
+    }
+    times = quick_race(calls, 3)
+    ratio, small, large = max((times[a] / times[b], a, b) for a in TOKENS for b in TOKENS if a < b)
+    return f"{small} tokens take {ratio:.3f} of the time of {large}"
+
+
+def long_batches(w: Weights) -> str:
+    layer, found = fp8_layer(w, 0), []
+    batches = {tokens: random_batch(w.shape, tokens, 0.0) for tokens in (16384, 163840)}
+    # Ten short calls against one long one, so that both heat the card for as long.
+    calls = {t: [functools.partial(layer, *b)] * (163840 // t) for t, b in batches.items()}
+    for tokens, batch in batches.items():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() + batch.x.nbytes
+        layer(*batch)
+        found.append(f"{(torch.cuda.max_memory_allocated() - before) / 2**30:.2f} GiB at {tokens}")
+    short, long = quick_race(calls, 3).values()
+    return f"scratch {' and '.join(found)} tokens, which take {long / short:.2f} times as long"
+
+
+def gathering(w: Weights, tokens: int = 4096) -> str:
+    """The gate/up GEMM gathering its rows, against TMA on a sorted copy and making that copy."""
+    experts, top_k, hidden, inter = w.shape
+    x, ids, _ = random_batch(w.shape, tokens, 0.0)
+    source = (ids.flatten().argsort(stable=True) // top_k).int()
+    ends = ids.flatten().bincount(minlength=experts).cumsum(0).int()
+    data, scale = moefp8.quantize(x)
+    operands = {True: (data, scale.contiguous()), False: moefp8.quantize(x[source])}
+    h = moefp8.quantize(torch.zeros(len(source), inter, device="cuda"))
+    sms = launch.multiprocessors(x.device)
+    choice = heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms)[0]
+
+    def gemm(gather: bool) -> None:
+        counter = torch.zeros(1, dtype=torch.int32, device="cuda")
+        addresses = (t.data_ptr() for t in (ends, source, counter))
+        how = choice.blocks, choice.streamed, False, *addresses
+        problem = Problem(CONTIGUOUS, experts, len(source), inter, hidden, *how)
+        pairs = operands[gather], (w.gate_up, w.gate_up_scale), h
+        kernel = cache.load(heuristics.wide(256, choice.spec.share, "swiglu", gather))
+        launch.run(x.device, [(kernel, (problem, *(launch.matrix(*pair) for pair in pairs)))])
+
+    copy = torch.empty_like(operands[False][0]).view(torch.int32)
+    calls = {
+        "gathering": [functools.partial(gemm, True)] * 2,
+        "on sorted rows": [functools.partial(gemm, False)] * 2,
+        "only writing those rows": [copy.zero_] * 2,
+    }
+    return ", ".join(f"{name} {us:.0f} us" for name, us in quick_race(calls).items())
+
+
+def routing(w: Weights) -> str:
+    """One token through FP8MoE, which folds its router in, and through the two in turn."""
+    experts, top_k, hidden, _ = w.shape
+    weight = torch.randn(experts, hidden, dtype=torch.bfloat16, device="cuda") / hidden**0.5
+    moe = moefp8.FP8MoE(moefp8.Router(weight, top_k), fp8_layer(w, 1))
+    ways = {"folded": moe, "apart": lambda x: moe.experts(x, *moe.router(x))}
+    tokens = torch.randn(16, 1, hidden, dtype=torch.bfloat16, device="cuda")
+    calls = {name: [functools.partial(way, x) for x in tokens] for name, way in ways.items()}
+    return ", ".join(f"{name} {us:.1f} us" for name, us in quick_race(calls).items())
+
+
+def main() -> None:
+    parts = {"cliffs": cliffs, "long": long_batches, "gathering": gathering, "routing": routing}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    print(torch.cuda.get_device_name())
+    for model, shape in MODELS.items():
+        w = random_weights(shape)
+        for part in args.parts:
+            if part != "long" or model == "deepseek-v3":
+                print(f"{model:<17}{part:<11}{parts[part](w)}", flush=True)
+                torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

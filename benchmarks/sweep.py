@@ -1,0 +1,146 @@
+"""Time every tile and multicast choice on random shapes, and score the heuristic's pick.
+
+The heuristic was fitted to `--seed 0`; any other seed gives shapes that it has not seen.
+"""
+
+import argparse
+import functools
+import json
+import math
+import random
+import statistics
+from collections.abc import Iterator
+
+import torch
+from cases import BLOCK
+from gemm import L2_BUSTING_BYTES, Case, activations
+from timing import quick_race
+
+from moefp8 import kernels
+from moefp8.constants import ceil_div
+from moefp8.kernels import heuristics
+from moefp8.kernels.heuristics import NARROW, Choice, Shape
+
+SHARES = ("none", "weights", "activations")
+MAX_WEIGHT_BYTES, MAX_FLOP = 1e9, 3e11
+
+
+def random_cases(seed: int) -> Iterator[Case]:
+    rng = random.Random(seed)
+
+    def between(low: int, high: int) -> int:
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    while True:
+        layout = rng.choice(["dense", "contiguous", "masked"])
+        groups = 1 if layout == "dense" else between(2, 256)
+        rows = between(128, 8192) if rng.random() < 0.6 else between(1, 128)
+        n, k = BLOCK * between(4, 64), BLOCK * between(2, 64)
+        if 4e6 < groups * n * k < MAX_WEIGHT_BYTES and 2 * groups * rows * n * k < MAX_FLOP:
+            yield Case(layout, groups, rows, n, k)
+
+
+def label(choice: Choice) -> str:
+    spec = choice.spec
+    return f"{spec.tile_m}x{spec.tile_n} {spec.share}" + " counted" * choice.counted
+
+
+def choices(case: Case, pick: Choice, sms: int) -> dict[str, Choice]:
+    specs = [heuristics.wide(n, share, "bfloat16") for n in (128, 256) for share in SHARES]
+    heights = [m for m in NARROW if case.rows / 8 <= m <= max(8, 4 * case.rows)]
+    specs += [heuristics.narrow(m, n, "bfloat16", False) for m in heights for n in (64, 128, 256)]
+    found = [
+        Choice(spec, sms - sms % spec.cluster, counted, pick.streamed)
+        for spec in specs
+        for counted in (False, True)
+    ]
+    return {label(choice): choice for choice in [*found, pick]}
+
+
+@functools.cache
+def weight_bytes() -> torch.Tensor:
+    block = torch.randn(1 << 27, device="cuda").mul_(100).clamp_(-448, 448)
+    return block.to(torch.float8_e4m3fn).view(torch.uint8).repeat(16).view(torch.float8_e4m3fn)
+
+
+def measure(case: Case, sms: int) -> dict:
+    layout, groups, rows, n, k = case
+    spread = 0.0 if layout == "dense" else 0.3
+    sizes = (rows * (1 + spread * (2 * torch.rand(groups) - 1))).round().int()
+    total = int(sizes.sum())
+    lead = (groups, 2 * rows) if layout == "masked" else (total,)
+    sets = min(24, max(2, ceil_div(int(L2_BUSTING_BYTES), groups * n * k)))
+    weights = weight_bytes()[: sets * groups * n * k].view(sets, groups, n, k)
+    scales = torch.rand(groups, n // BLOCK, k // BLOCK, device="cuda") + 0.5
+    a, out = activations(lead, k), torch.empty(*lead, n, dtype=torch.bfloat16, device="cuda")
+    sizes = (sizes if layout == "masked" else sizes.cumsum(0, dtype=torch.int32)).cuda()
+
+    def call(b: torch.Tensor, choice: Choice) -> torch.Tensor:
+        if layout == "dense":
+            kernels.gemm(a, (b[0], scales[0]), out, choice)
+        elif layout == "masked":
+            kernels.masked_gemm(a, (b, scales), sizes, out, rows, choice)
+        else:
+            kernels.grouped_gemm(a, (b, scales), sizes, out, choice)
+        return out
+
+    shape = Shape(groups, groups * rows if layout == "masked" else total, lead[-1], n, k)
+    pick = heuristics.choose(shape, "bfloat16", sms)
+    options = choices(case, pick, sms)
+    calls = {name: [functools.partial(call, b, c) for b in weights] for name, c in options.items()}
+    return case._asdict() | {"shape": shape, "pick": label(pick), "us": quick_race(calls)}
+
+
+def report(rows: list[dict]) -> None:
+    losses = sorted(row["us"][row["pick"]] / min(row["us"].values()) for row in rows)
+    close = sum(loss <= 1.05 for loss in losses)
+    print(f"pick within 5% of the best: {close} of {len(rows)}; worst {losses[-1]:.2f}x")
+
+    def best(row: dict, share: str) -> float:
+        return min(us for name, us in row["us"].items() if name.startswith(f"128x256 {share}"))
+
+    print("speed with multicast over speed without, for the 128x256 tile:")
+    tall = [row for row in rows if row["rows"] >= 128]
+    kinds = {
+        "dense, even tile counts": lambda r: r["layout"] == "dense" and not is_odd(r),
+        "dense, an odd tile count": lambda r: r["layout"] == "dense" and is_odd(r),
+        "ragged contiguous": lambda r: r["layout"] == "contiguous",
+        "ragged masked": lambda r: r["layout"] == "masked",
+        "experts of 128 to 255 rows": lambda r: r["layout"] != "dense" and r["rows"] < 256,
+        "rows >= 512": lambda r: r["rows"] >= 512,
+        "rows < 512": lambda r: r["rows"] < 512,
+        "n >= 2048": lambda r: r["n"] >= 2048,
+        "n < 2048": lambda r: r["n"] < 2048,
+    }
+    for kind, belongs in kinds.items():
+        if some := [row for row in tall if belongs(row)]:
+            print(f"  {kind:<28}{len(some):>4} shapes", end="")
+            for share in SHARES[1:]:
+                gains = [best(row, "none") / best(row, share) for row in some]
+                mean = statistics.geometric_mean(gains)
+                print(f"  {share} {mean:.3f} ({min(gains):.2f} to {max(gains):.2f})", end="")
+            print()
+
+
+def is_odd(row: dict) -> bool:
+    return bool(ceil_div(row["rows"], 128) % 2 or ceil_div(row["n"], 256) % 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--shapes", type=int, default=120)
+    parser.add_argument("--json", help="also write the rows to this file")
+    args = parser.parse_args()
+    torch.manual_seed(args.seed)
+    sms, cases = torch.cuda.get_device_properties(0).multi_processor_count, random_cases(args.seed)
+    rows = [measure(next(cases), sms) for _ in range(args.shapes)]
+    if args.json:
+        with open(args.json, "w") as file:
+            json.dump(rows, file)
+    print(torch.cuda.get_device_name())
+    report(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""One small launch of every kernel, for `make test-gpu-sanitizer` to run under each tool."""
+
+import pytest
+import torch
+from helpers import FLOATS, Guarded, random_batch, random_experts, same_bits
+from launches import check_layer, check_product, operands
+from variants import GATHERING, PLAIN, forced
+
+from moefp8 import FP8MoE, Router, quantize, reference
+
+pytestmark = pytest.mark.gpu
+
+
+def test_every_gemm():
+    for i, spec in enumerate(PLAIN):
+        layouts = ["contiguous", "masked"] + ["labelled"] * (not spec.swapped)
+        layout, sizes = layouts[i % len(layouts)], [2 * spec.tile_m + 1, 0, 3]
+        a, b, real = operands(layout, sizes, 328, 1000, exact=True, spare=0)
+        guarded = Guarded(*real.shape, 328, dtype=getattr(torch, spec.out), device="cuda")
+        check_product(layout, a, b, sizes, real, guarded, forced(spec, 2, i % 2 == 0), exact=True)
+
+
+def test_every_gathering_gemm():
+    module = random_experts(3, 1000, 128, "cuda")
+    down = next(spec for spec in PLAIN if spec.out == "bfloat16")
+    for spec in GATHERING:
+        batch = random_batch(module, 2 * spec.tile_m + 1)
+        check_layer(module, batch, (forced(spec, 2, True), forced(down, 4, True)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_kernels_around_them(dtype):
+    options = {"scoring": "sigmoid", "groups": 2} if dtype == torch.float16 else {}
+    router = Router(torch.randn(6, 136, device="cuda"), 2, **options)
+    moe = FP8MoE(router, random_experts(6, 136, 128, "cuda"))
+    for tokens in (3, 2100):
+        x = random_batch(moe.experts, tokens, dtype=dtype)[0]
+        assert same_bits(moe(x), moe.experts(x, *router(x)))
+        assert same_bits(quantize(x).scale, reference.quantize(x)[1])
