@@ -13,7 +13,7 @@ OLDEST_DIR := .venv/transformers-$(OLDEST)
 MODEL_TESTS = $(filter-out %granite.py %packaging.py, \
 	$(shell grep -rlE 'transformers|tiny_models|moefp8\.(hf|cli)' tests --include='test_*.py' | sort))
 
-.PHONY: demo test lint test-gpu-long test-oldest-transformers
+.PHONY: demo test lint has-gpu test-gpu-long test-gpu-sanitizer test-oldest-transformers
 
 demo: $(READY)
 	$(BIN)/python examples/generate.py
@@ -26,10 +26,19 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test-gpu-long: $(READY)
+has-gpu: $(READY)
 	@$(BIN)/python -c "import sys, torch, moefp8.kernels as k; \
 	sys.exit(k.why_not(torch.device('cuda', 0)) if torch.cuda.is_available() else 'no CUDA device')"
+
+test-gpu-long: has-gpu
+	MOEFP8_LONG_TESTS=1 $(BIN)/pytest tests/kernels/test_stress.py
 	$(BIN)/pytest tests/test_properties.py -m gpu --hypothesis-profile=long --hypothesis-show-statistics
+
+# Torch's caching allocator would hide accesses beyond a tensor's end.
+test-gpu-sanitizer: has-gpu
+	for tool in memcheck synccheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		--kernel-name kns=kernel_cutlass $(BIN)/pytest tests/kernels/test_sanitizer.py || exit; done
 
 test-oldest-transformers: export PYTHONPATH := $(abspath $(OLDEST_DIR))
 # The newer huggingface_hub in .venv announces a pytest plugin that the older one lacks.
