@@ -49,6 +49,7 @@ def choices(case: Case, pick: Choice, sms: int) -> dict[str, Choice]:
     specs = [heuristics.wide(n, share, "bfloat16") for n in (128, 256) for share in SHARES]
     heights = [m for m in NARROW if case.rows / 8 <= m <= max(8, 4 * case.rows)]
     specs += [heuristics.narrow(m, n, "bfloat16", False) for m in heights for n in (64, 128, 256)]
+    specs = [s for s in specs if not s.swapped or s in heuristics.candidates("bfloat16")]
     found = [
         Choice(spec, sms - sms % spec.cluster, counted, pick.streamed)
         for spec in specs

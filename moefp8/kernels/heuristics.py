@@ -130,6 +130,8 @@ def choose(shape: Shape, out: Out, sms: int, gather: bool = False, costs: Costs 
     # Sharing weights pays where they stream from memory and an expert has a second tile of rows.
     streaming = shape.experts > 1 and _active(shape) * shape.n * shape.k > 5e7
     paired = streaming and heights[-1] > WIDE and heights[2] < 2.25 * WIDE
+    # It also saves power, which is what limits a GEMM that runs for milliseconds.
+    paired |= heights[2] > WIDE and shape.rows * shape.n * shape.k * (1 + (out == "swiglu")) > 8e11
     specs = _tiles(out, gather, "weights" if paired else "none")
     if streaming:  # a second tile of rows would read them again, so leave room for busy experts
         busy = min(shape.most, WIDE, heights[2] + 3 * math.sqrt(heights[2]))
@@ -165,6 +167,7 @@ def choose_layer(
     first = choose(shape, "swiglu", sms, gather=True)
     if (
         first.spec.swapped
+        and _heights(shape)[-1] <= first.spec.tile_m
         and inter % SCALE_BLOCK == 0
         and _active(shape) * blocks(inter) < 0.8 * sms
     ):
