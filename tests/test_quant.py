@@ -112,7 +112,7 @@ def test_a_bad_value_spoils_only_its_block(device, bad):
     clean = quantize(x).dequantize()
     x[1, 130] = bad
     got = quantize(x).dequantize()
-    assert not got[1, 130].isfinite()
+    assert not got[1, 128:256].isfinite().any()
     got[1, 128:256] = clean[1, 128:256]
     assert torch.equal(got, clean)
 

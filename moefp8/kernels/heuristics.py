@@ -1,7 +1,8 @@
 """Choosing a kernel from a problem's shape: pure functions, with no autotuning.
 
-The tile comes from a small model of the time, and the multicast from a rule. Both are drawn from
-`benchmarks/sweep.py --seed 0` on an H100; docs/performance.md has the findings.
+The tile comes from a small model of the time, and the multicast from two rules. The model was
+fitted by least squares to a run of `benchmarks/sweep.py --seed 0` on an H200, and then given an
+H100's memory rate.
 """
 
 import functools
@@ -15,6 +16,8 @@ Out = Float | Literal["swiglu"]
 NARROW = (8, 16, 32, 64)
 SAMPLES = (-1.28, -0.52, 0.0, 0.52, 1.28)  # the middles of a normal distribution's fifths
 SMALL_RESULT = 20e6  # bytes that can stay in L2 until the next kernel reads them
+LARGE_WEIGHTS = 5e7  # bytes: more than L2 holds
+LONG_GEMM = 8e11  # products, which take over a millisecond
 
 
 class Shape(NamedTuple):
@@ -117,38 +120,36 @@ def estimate(spec: GemmSpec, shape: Shape, sms: int, costs: Costs = COSTS) -> fl
         return full * _slower(typical * tile, memory * sms / tiles) + last
 
     # The host does not know the sizes, so a count near a whole wave may fall on either side.
-    mean, doubt = (
-        active * sum(counts) / len(counts),
-        math.sqrt(active) * (counts[-1] - counts[0]) / 3,
-    )
+    mean = active * sum(counts) / len(counts)
+    doubt = math.sqrt(active) * (counts[-1] - counts[0]) / 3
     return sum(time(mean + z * doubt) for z in SAMPLES) / len(SAMPLES)
+
+
+def _options(shape: Shape, out: Out, gather: bool) -> list[GemmSpec]:
+    """The tiles worth comparing, with the multicast that suits the shape."""
+    _, _, typical, _, tall = _heights(shape)
+    streaming = shape.experts > 1 and _active(shape) * shape.n * shape.k > LARGE_WEIGHTS
+    # Sharing weights spares a second read from memory where an expert has a second tile of rows.
+    rereads = streaming and tall > WIDE and typical < 2.25 * WIDE
+    # It also saves power, which is what limits a GEMM that runs for milliseconds.
+    products = shape.rows * shape.n * shape.k * (2 if out == "swiglu" else 1)
+    throttled = typical > WIDE and products > LONG_GEMM
+    specs = _tiles(out, gather, "weights" if rereads or throttled else "none")
+    busy = min(shape.most, WIDE, typical + 3 * math.sqrt(typical))
+    return [spec for spec in specs if not streaming or spec.tile_m >= busy]
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(shape: Shape, out: Out, sms: int, gather: bool = False, costs: Costs = COSTS) -> Choice:
-    heights = _heights(shape)
-    # Sharing weights pays where they stream from memory and an expert has a second tile of rows.
-    streaming = shape.experts > 1 and _active(shape) * shape.n * shape.k > 5e7
-    paired = streaming and heights[-1] > WIDE and heights[2] < 2.25 * WIDE
-    # It also saves power, which is what limits a GEMM that runs for milliseconds.
-    paired |= heights[2] > WIDE and shape.rows * shape.n * shape.k * (1 + (out == "swiglu")) > 8e11
-    specs = _tiles(out, gather, "weights" if paired else "none")
-    if streaming:  # a second tile of rows would read them again, so leave room for busy experts
-        busy = min(shape.most, WIDE, heights[2] + 3 * math.sqrt(heights[2]))
-        specs = [spec for spec in specs if spec.tile_m >= busy]
-    times = [estimate(spec, shape, sms, costs) for spec in specs]
-    best = min(times)
+    times = {spec: estimate(spec, shape, sms, costs) for spec in _options(shape, out, gather)}
+    best = min(times.values())
     # Over many waves a wider tile gains a little more than the model knows: it moves less data.
     limit = best * (1.04 if best > 2 * costs.counter else 1)
-    close = [
-        (spec.tile_n, -time, i)
-        for i, (spec, time) in enumerate(zip(specs, times, strict=True))
-        if time <= limit
-    ]
-    spec = specs[max(close)[-1]]
+    close = [spec for spec in reversed(times) if times[spec] <= limit]
+    spec = max(close, key=lambda spec: (spec.tile_n, -times[spec]))
     counted = shape.experts > 1 and best > costs.counter
     small = shape.rows * shape.n * (1 if spec.swiglu else 2) < SMALL_RESULT
-    streamed = heights[-1] <= spec.tile_m * spec.cluster and (small or gather)
+    streamed = _heights(shape)[-1] <= spec.tile_m * spec.cluster and (small or gather)
     return Choice(spec, sms - sms % spec.cluster, counted, streamed)
 
 
@@ -165,12 +166,9 @@ def choose_layer(
     """For the gate/up GEMM and the down GEMM. The sort zeroes their counters at no cost."""
     shape = Shape(experts, tokens * top_k, tokens, inter, hidden)
     first = choose(shape, "swiglu", sms, gather=True)
-    if (
-        first.spec.swapped
-        and _heights(shape)[-1] <= first.spec.tile_m
-        and inter % SCALE_BLOCK == 0
-        and _active(shape) * blocks(inter) < 0.8 * sms
-    ):
+    few_rows = first.spec.swapped and _heights(shape)[-1] <= first.spec.tile_m
+    few_tiles = _active(shape) * blocks(inter) < 0.8 * sms
+    if few_rows and few_tiles and inter % SCALE_BLOCK == 0:
         first = first._replace(spec=unfused(first.spec.tile_m))
     second = choose(shape._replace(n=hidden, k=inter), "bfloat16", sms)
     return first._replace(counted=True), second._replace(counted=True)
