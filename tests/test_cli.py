@@ -142,8 +142,8 @@ def test_precompile_needs_only_the_config(family, fp8, tmp_path, monkeypatch, ca
     config = tiny_config(family, dtype=torch.float16)
     config.save_pretrained(tmp_path)
     expected = {*kernels.router_specs()}
-    sizes = config.hidden_size, config.intermediate_size
-    expected |= {*kernels.expert_specs(*sizes, torch.float16, fused=family == "mixtral")}
+    inter = config.intermediate_size
+    expected |= {*kernels.expert_specs(inter, torch.float16, fused=family == "mixtral")}
     if fp8:
         edit_config(tmp_path, quantization_config=BLOCK_CONFIG)
         expected |= {*kernels.linear_specs(torch.float16)}

@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
         dtype = torch.bfloat16
     specs = kernels.router_specs()
     for form in find_experts(skeleton(config)).values():
-        specs += kernels.expert_specs(form.hidden, form.inter, dtype, fused=form.fused)
+        specs += kernels.expert_specs(form.inter, dtype, fused=form.fused)
     if source.quantization():  # attention and dense layers may be FP8 too
         specs += kernels.linear_specs(dtype)
     specs = list(dict.fromkeys(specs))

@@ -8,7 +8,7 @@ from moefp8.kernels.launch import FLOAT_NAMES
 from moefp8.kernels.spec import CombineSpec, CountSpec, QuantizeSpec, RouteSpec, Spec
 
 
-def expert_specs(hidden: int, inter: int, dtype: torch.dtype, fused: bool = True) -> list[Spec]:
+def expert_specs(inter: int, dtype: torch.dtype, fused: bool = True) -> list[Spec]:
     """For `FP8Experts` on activations of this type; not `fused` with an activation or biases."""
     name = FLOAT_NAMES[dtype]
     down = heuristics.candidates("bfloat16")
@@ -35,5 +35,5 @@ def router_specs() -> list[Spec]:
 def all_specs() -> list[Spec]:
     specs = router_specs()
     for dtype in FLOAT_NAMES:
-        specs += expert_specs(SCALE_BLOCK, SCALE_BLOCK, dtype) + linear_specs(dtype)
+        specs += expert_specs(SCALE_BLOCK, dtype) + linear_specs(dtype)
     return list(dict.fromkeys(specs))

@@ -6,7 +6,8 @@ from torch import Tensor
 from moefp8.kernels import heuristics, launch
 from moefp8.kernels.arguments import CONTIGUOUS, LABELLED
 from moefp8.kernels.heuristics import Choice, Shape
-from moefp8.kernels.product import Pair, multiply
+from moefp8.kernels.product import multiply
+from moefp8.reference import Pair
 
 
 def grouped_gemm(a: Pair, b: Pair, ends: Tensor, out: Tensor, choice: Choice | None = None) -> None:

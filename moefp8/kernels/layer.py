@@ -20,9 +20,9 @@ from moefp8.kernels import cache, heuristics, launch, memory
 from moefp8.kernels.arguments import CONTIGUOUS, Combine, Matrix, Problem, Routing, Rows, Sort
 from moefp8.kernels.cache import Kernel
 from moefp8.kernels.heuristics import Choice
-from moefp8.kernels.product import Pair
 from moefp8.kernels.rowwise import NO_ROUTING, NO_SORT, route, routing_job
 from moefp8.kernels.spec import MAX_EXPERTS, SMALL_BLOCK, WARP, CombineSpec, CountSpec, QuantizeSpec
+from moefp8.reference import Pair
 
 SCRATCH_LIMIT = 9 * 2**28  # bytes; longer batches run in chunks
 SLICE = 2048  # slots that one block sorts, unless that takes more than MAX_SLICES blocks

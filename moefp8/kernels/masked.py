@@ -5,7 +5,8 @@ from torch import Tensor
 
 from moefp8.kernels.arguments import MASKED
 from moefp8.kernels.heuristics import Choice, Shape
-from moefp8.kernels.product import Pair, multiply
+from moefp8.kernels.product import multiply
+from moefp8.reference import Pair
 
 
 def masked_gemm(

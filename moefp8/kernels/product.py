@@ -8,8 +8,7 @@ from torch import Tensor
 from moefp8.kernels import cache, heuristics, launch, memory
 from moefp8.kernels.arguments import DENSE, Problem
 from moefp8.kernels.heuristics import Choice, Shape
-
-Pair = tuple[Tensor, Tensor]
+from moefp8.reference import Pair
 
 
 def multiply(

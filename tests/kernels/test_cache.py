@@ -130,7 +130,7 @@ def test_precompile_names_an_unknown_architecture():
 def test_no_token_count_needs_a_kernel_that_precompile_left_out(
     tokens, top_k, experts, hidden, inter, sms
 ):
-    listed = kernels.expert_specs(hidden, inter, torch.bfloat16)
+    listed = kernels.expert_specs(inter, torch.bfloat16)
     for choice in heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms):
         assert choice.spec in listed and choice.blocks % choice.spec.cluster == 0
     shape = Shape(experts, tokens, tokens, inter, hidden)
