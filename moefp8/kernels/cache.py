@@ -22,12 +22,12 @@ from pathlib import Path
 import torch
 
 from moefp8.kernels.spec import Spec
-from moefp8.kernels.support import ARCH
+from moefp8.kernels.support import ARCH, check_arch
 
 DSL_VERSION = "4.9.0"  # as pinned in pyproject.toml; a machine that only loads has no DSL to ask
 SYMBOL = "moefp8_launch"
 _DIGEST_BYTES = 32
-_KERNEL_SOURCES = ("device/*.py", "arguments.py", "protocol.py", "spec.py", "tiles.py")
+_KERNEL_SOURCES = ("device/*.py", "arguments.py", "protocol.py", "*spec.py", "tiles.py")
 _compiling = threading.Lock()
 
 Kernel = Callable[..., None]
@@ -132,19 +132,19 @@ def _open(library: Path) -> Kernel:
 
 
 @functools.cache
-def load(spec: Spec) -> Kernel:
+def load(spec: Spec, arch: str = ARCH) -> Kernel:
     """The kernel, which takes a tuple of its argument records and a stream's handle."""
-    path = entry_path(spec)
+    path = entry_path(spec, arch)
     flaw = _flaw(path)
     if flaw is None:
         return _open(path)
     if os.environ.get("MOEFP8_NO_COMPILE", "0") not in ("", "0"):
         raise RuntimeError(
             f"MOEFP8_NO_COMPILE is set, but the kernel for {spec} {flaw}: {path}. "
-            "Run `moefp8 precompile MODEL` with the same MOEFP8_CACHE_DIR."
+            f"Run `moefp8 precompile MODEL --arch {arch}` with the same MOEFP8_CACHE_DIR."
         )
     with tempfile.TemporaryDirectory() as folder:
-        object_file = _compile(spec, ARCH, Path(folder))
+        object_file = _compile(spec, arch, Path(folder))
         if shutil.which("cc") is None:
             from cutlass import cute
 
@@ -163,8 +163,7 @@ def precompile(
     specs: Iterable[Spec], arch: str = ARCH, progress: Callable[[int, int], None] | None = None
 ) -> None:
     """Put these kernels in the cache. This needs no GPU."""
-    if arch != ARCH:
-        raise ValueError(f"arch must be {ARCH!r}, got {arch!r}")
+    check_arch(arch)
     if shutil.which("cc") is None:
         raise RuntimeError("filling the kernel cache needs a linker, and `cc` is not on the PATH")
     distinct = list(dict.fromkeys(specs))

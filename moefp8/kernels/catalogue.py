@@ -5,26 +5,28 @@ import torch
 from moefp8.constants import SCALE_BLOCK
 from moefp8.kernels import heuristics
 from moefp8.kernels.launch import FLOAT_NAMES
-from moefp8.kernels.spec import CombineSpec, CountSpec, QuantizeSpec, RouteSpec, Spec
+from moefp8.kernels.spec import CombineSpec, CountSpec, Loop, QuantizeSpec, RouteSpec, Spec
 
 
-def expert_specs(inter: int, dtype: torch.dtype, fused: bool = True) -> list[Spec]:
+def expert_specs(
+    inter: int, dtype: torch.dtype, fused: bool = True, loop: Loop = "hopper"
+) -> list[Spec]:
     """For `FP8Experts` on activations of this type; not `fused` with an activation or biases."""
     name = FLOAT_NAMES[dtype]
-    down = heuristics.candidates("bfloat16")
+    down = heuristics.candidates("bfloat16", loop=loop)
     if not fused:
-        return [QuantizeSpec(name), *linear_specs(torch.float32), *down]
+        return [QuantizeSpec(name), *linear_specs(torch.float32, loop), *down]
     specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name), *down]
-    specs += heuristics.candidates("swiglu", gather=True)
+    specs += heuristics.candidates("swiglu", gather=True, loop=loop)
     if inter % SCALE_BLOCK == 0:
         specs.append(QuantizeSpec("float32", "swiglu"))
-        specs += [heuristics.unfused(m) for m in heuristics.NARROW]
+        specs += [heuristics.unfused(m, loop) for m in heuristics.NARROW]
     return specs
 
 
-def linear_specs(dtype: torch.dtype) -> list[Spec]:
+def linear_specs(dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
     """For `FP8Linear`, `quantize` and the GEMMs, with activations and results of this type."""
-    return [QuantizeSpec(FLOAT_NAMES[dtype]), *heuristics.candidates(FLOAT_NAMES[dtype])]
+    return [QuantizeSpec(FLOAT_NAMES[dtype]), *heuristics.candidates(FLOAT_NAMES[dtype], loop=loop)]
 
 
 def router_specs() -> list[Spec]:
@@ -32,8 +34,8 @@ def router_specs() -> list[Spec]:
     return [RouteSpec(), *(QuantizeSpec(name, "route and sort") for name in FLOAT_NAMES.values())]
 
 
-def all_specs() -> list[Spec]:
+def all_specs(loop: Loop = "hopper") -> list[Spec]:
     specs = router_specs()
     for dtype in FLOAT_NAMES:
-        specs += expert_specs(SCALE_BLOCK, dtype) + linear_specs(dtype)
+        specs += expert_specs(SCALE_BLOCK, dtype, loop=loop) + linear_specs(dtype, loop)
     return list(dict.fromkeys(specs))

@@ -10,7 +10,7 @@ import math
 from typing import Literal, NamedTuple
 
 from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
-from moefp8.kernels.spec import MMA_ROWS, WIDE, Float, GemmSpec, Share
+from moefp8.kernels.spec import MMA_ROWS, WIDE, Float, GemmSpec, Loop, PortableSpec, Share
 
 Out = Float | Literal["swiglu"]
 NARROW = (8, 16, 32, 64)
@@ -61,21 +61,29 @@ def wide(tile_n: int, share: Share, out: Out, gather: bool = False) -> GemmSpec:
     return GemmSpec(WIDE, tile_n, share, out, gather)
 
 
-def unfused(tile_m: int) -> GemmSpec:
+def portable(tile_m: int, tile_n: int, out: Out, gather: bool = False) -> GemmSpec:
+    return PortableSpec(tile_m, tile_n, "none", out, gather, depth=max(1, 128 // tile_n))
+
+
+def unfused(tile_m: int, loop: Loop = "hopper") -> GemmSpec:
     """For a gate/up GEMM whose fused tiles would be too few to fill the card."""
-    return narrow(tile_m, 64, "float32", gather=True)
+    return (narrow if loop == "hopper" else portable)(tile_m, 64, "float32", gather=True)
 
 
 @functools.cache
-def _tiles(out: Out, gather: bool, share: Share) -> list[GemmSpec]:
+def _tiles(out: Out, gather: bool, share: Share, loop: Loop) -> list[GemmSpec]:
     widths = (256,) if out == "swiglu" else (64, 128, 256)
+    if loop != "hopper":
+        return [portable(m, n, out, gather) for m in NARROW for n in widths]
     specs = [narrow(m, n, out, gather) for m in NARROW for n in widths if m * n < 64 * 256]
     return specs + [wide(n, share, out, gather) for n in widths if n >= 128]
 
 
-def candidates(out: Out, gather: bool = False) -> list[GemmSpec]:
+def candidates(out: Out, gather: bool = False, loop: Loop = "hopper") -> list[GemmSpec]:
     """Every Spec that `choose` can return."""
-    return list(dict.fromkeys(_tiles(out, gather, "none") + _tiles(out, gather, "weights")))
+    return list(
+        dict.fromkeys(_tiles(out, gather, "none", loop) + _tiles(out, gather, "weights", loop))
+    )
 
 
 def _active(shape: Shape) -> float:
@@ -125,7 +133,7 @@ def estimate(spec: GemmSpec, shape: Shape, sms: int, costs: Costs = COSTS) -> fl
     return sum(time(mean + z * doubt) for z in SAMPLES) / len(SAMPLES)
 
 
-def _options(shape: Shape, out: Out, gather: bool) -> list[GemmSpec]:
+def _options(shape: Shape, out: Out, gather: bool, loop: Loop) -> list[GemmSpec]:
     """The tiles worth comparing, with the multicast that suits the shape."""
     _, _, typical, _, tall = _heights(shape)
     streaming = shape.experts > 1 and _active(shape) * shape.n * shape.k > LARGE_WEIGHTS
@@ -134,14 +142,21 @@ def _options(shape: Shape, out: Out, gather: bool) -> list[GemmSpec]:
     # It also saves power, which is what limits a GEMM that runs for milliseconds.
     products = shape.rows * shape.n * shape.k * (2 if out == "swiglu" else 1)
     throttled = typical > WIDE and products > LONG_GEMM
-    specs = _tiles(out, gather, "weights" if rereads or throttled else "none")
-    busy = min(shape.most, WIDE, typical + 3 * math.sqrt(typical))
+    specs = _tiles(out, gather, "weights" if rereads or throttled else "none", loop)
+    busy = min(shape.most, specs[-1].tile_m, typical + 3 * math.sqrt(typical))
     return [spec for spec in specs if not streaming or spec.tile_m >= busy]
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(shape: Shape, out: Out, sms: int, gather: bool = False, costs: Costs = COSTS) -> Choice:
-    times = {spec: estimate(spec, shape, sms, costs) for spec in _options(shape, out, gather)}
+def choose(
+    shape: Shape,
+    out: Out,
+    sms: int,
+    gather: bool = False,
+    costs: Costs = COSTS,
+    loop: Loop = "hopper",
+) -> Choice:
+    times = {spec: estimate(spec, shape, sms, costs) for spec in _options(shape, out, gather, loop)}
     best = min(times.values())
     # Over many waves a wider tile gains a little more than the model knows: it moves less data.
     limit = best * (1.04 if best > 2 * costs.counter else 1)
@@ -153,22 +168,24 @@ def choose(shape: Shape, out: Out, sms: int, gather: bool = False, costs: Costs 
     return Choice(spec, sms - sms % spec.cluster, counted, streamed)
 
 
-def choose_labelled(shape: Shape, out: Float, sms: int) -> Choice:
+def choose_labelled(shape: Shape, out: Float, sms: int, loop: Loop = "hopper") -> Choice:
     """The host cannot tell padding from rows here, and a tile must be a label's 128 rows."""
-    specs = [wide(n, "none", out) for n in (256, 128)]
+    specs = [
+        wide(n, "none", out) if loop == "hopper" else portable(MMA_ROWS, n, out) for n in (256, 128)
+    ]
     spec = min(specs, key=lambda spec: estimate(spec, shape._replace(experts=1), sms))
     return Choice(spec, sms, counted=True, streamed=False)
 
 
 def choose_layer(
-    tokens: int, top_k: int, experts: int, hidden: int, inter: int, sms: int
+    tokens: int, top_k: int, experts: int, hidden: int, inter: int, sms: int, loop: Loop = "hopper"
 ) -> tuple[Choice, Choice]:
     """For the gate/up GEMM and the down GEMM. The sort zeroes their counters at no cost."""
     shape = Shape(experts, tokens * top_k, tokens, inter, hidden)
-    first = choose(shape, "swiglu", sms, gather=True)
+    first = choose(shape, "swiglu", sms, gather=True, loop=loop)
     few_rows = first.spec.swapped and _heights(shape)[-1] <= first.spec.tile_m
     few_tiles = _active(shape) * blocks(inter) < 0.8 * sms
     if few_rows and few_tiles and inter % SCALE_BLOCK == 0:
-        first = first._replace(spec=unfused(first.spec.tile_m))
-    second = choose(shape._replace(n=hidden, k=inter), "bfloat16", sms)
+        first = first._replace(spec=unfused(first.spec.tile_m, loop))
+    second = choose(shape._replace(n=hidden, k=inter), "bfloat16", sms, loop=loop)
     return first._replace(counted=True), second._replace(counted=True)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefp8.kernels import arguments
+from moefp8.kernels import arguments, cache, support
 from moefp8.kernels.arguments import Matrix
 from moefp8.kernels.cache import Kernel
-from moefp8.kernels.spec import Float
+from moefp8.kernels.spec import Float, Spec
 
 FLOAT_NAMES: dict[torch.dtype, Float] = {
     torch.bfloat16: "bfloat16",
@@ -39,6 +39,10 @@ def run(device: torch.device, launches: Iterable[tuple[Kernel, Any]]) -> None:
     stream = torch._C._cuda_getCurrentRawStream(index)
     for kernel, records in launches:
         kernel(records, stream)
+
+
+def one(device: torch.device, spec: Spec, *records: Any) -> None:
+    run(device, [(cache.load(spec, support.path(device).arch), records)])
 
 
 def prepared(records: tuple) -> Any:

@@ -16,12 +16,20 @@ import torch
 from torch import Tensor
 
 from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
-from moefp8.kernels import cache, heuristics, launch, memory
+from moefp8.kernels import cache, heuristics, launch, memory, support
 from moefp8.kernels.arguments import CONTIGUOUS, Combine, Matrix, Problem, Routing, Rows, Sort
 from moefp8.kernels.cache import Kernel
 from moefp8.kernels.heuristics import Choice
 from moefp8.kernels.rowwise import NO_ROUTING, NO_SORT, route, routing_job
-from moefp8.kernels.spec import MAX_EXPERTS, SMALL_BLOCK, WARP, CombineSpec, CountSpec, QuantizeSpec
+from moefp8.kernels.spec import (
+    MAX_EXPERTS,
+    SMALL_BLOCK,
+    VECTOR,
+    WARP,
+    CombineSpec,
+    CountSpec,
+    QuantizeSpec,
+)
 from moefp8.reference import Pair
 
 SCRATCH_LIMIT = 9 * 2**28  # bytes; longer batches run in chunks
@@ -29,7 +37,6 @@ SLICE = 2048  # slots that one block sorts, unless that takes more than MAX_SLIC
 MAX_SLICES = 64
 ROUTED_TOKENS = SMALL_BLOCK // WARP  # the sorting block can route this many, a warp to each
 ROUTED_EXPERTS = 1024  # for which those warps have room in shared memory
-VECTOR = 8  # BF16 values in 16 bytes
 
 
 class Sizes(NamedTuple):
@@ -121,7 +128,8 @@ def _plan(
     routes: bool,
 ) -> Plan:
     dtype, sms = launch.FLOAT_NAMES[x_type], launch.multiprocessors(device)
-    first, second = choices or heuristics.choose_layer(*sizes, sms)
+    arch, loop = support.path(device)
+    first, second = choices or heuristics.choose_layer(*sizes, sms, loop)
     slots = sizes.tokens * sizes.top_k
     slices = 1 if slots <= 2 * SLICE else min(MAX_SLICES, ceil_div(slots, SLICE))
     parts = (round_up(size, 256) for size in _scratch(sizes, slices, first.spec.swiglu))
@@ -134,7 +142,7 @@ def _plan(
         second.spec,
         CombineSpec(dtype),
     ]
-    kernels = tuple(cache.load(spec) for spec in specs if spec)
+    kernels = tuple(cache.load(spec, arch) for spec in specs if spec)
     return Plan(sizes, first, second, slices, Scratch(*offsets), total, kernels)
 
 

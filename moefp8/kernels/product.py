@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moefp8.kernels import cache, heuristics, launch, memory
+from moefp8.kernels import heuristics, launch, memory, support
 from moefp8.kernels.arguments import DENSE, Problem
 from moefp8.kernels.heuristics import Choice, Shape
 from moefp8.reference import Pair
@@ -53,8 +53,8 @@ def _launch(
     sizes: Tensor | None,
 ) -> None:
     m, k = a[0].shape[-2:]
-    sms = launch.multiprocessors(out.device)
-    choice = choice or heuristics.choose(shape, launch.FLOAT_NAMES[out.dtype], sms)
+    sms, loop = launch.multiprocessors(out.device), support.path(out.device).loop
+    choice = choice or heuristics.choose(shape, launch.FLOAT_NAMES[out.dtype], sms, loop=loop)
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.
     tokens, weights = memory.addressable(a[0]), memory.addressable(b[0])
     sizes = None if sizes is None else sizes.contiguous()
@@ -72,7 +72,7 @@ def _launch(
         counter=0 if counter is None else counter.data_ptr(),
     )
     operands = launch.matrix(tokens, a[1]), launch.matrix(weights, b[1]), launch.matrix(out)
-    launch.run(out.device, [(cache.load(choice.spec), (problem, *operands))])
+    launch.one(out.device, choice.spec, problem, *operands)
 
 
 def gemm(a: Pair, b: Pair, out: Tensor, choice: Choice | None = None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefp8.kernels import cache, launch, memory
+from moefp8.kernels import launch, memory
 from moefp8.kernels.arguments import Routing, Rows, Sort
 from moefp8.kernels.spec import MAX_EXPERTS, QuantizeSpec, RouteSpec
 
@@ -30,17 +30,14 @@ def quantize(x: Tensor, data: Tensor, scale: Tensor) -> None:
         data_stride=data.stride(-2) if x.dim() > 1 else 0,
         scales=scale.data_ptr(),
     )
-    launch.run(
-        x.device,
-        [(cache.load(QuantizeSpec(launch.FLOAT_NAMES[x.dtype])), (rows, NO_SORT, NO_ROUTING))],
-    )
+    launch.one(x.device, QuantizeSpec(launch.FLOAT_NAMES[x.dtype]), rows, NO_SORT, NO_ROUTING)
 
 
 def route(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
     logits, bias = logits.contiguous(), None if bias is None else bias.contiguous()
     ids, gates, job = routing_job(logits, bias, *options)
     if job.tokens:
-        launch.run(logits.device, [(cache.load(RouteSpec()), (job,))])
+        launch.one(logits.device, RouteSpec(), job)
     return ids, gates
 
 

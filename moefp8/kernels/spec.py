@@ -2,27 +2,33 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 from moefp8.constants import SCALE_BLOCK, round_up
 
 Float = Literal["bfloat16", "float16", "float32"]
 Share = Literal["none", "weights", "activations"]
+Loop = Literal["hopper", "portable", "blackwell"]
 
 WARP = 32
 WARPGROUP = 128
 MMA_ROWS = 64  # the side of a WGMMA that has a fixed size
 WIDE = 128  # the token tile that is not swapped
 SHARED_BYTES = 232_448  # the most that one Hopper block may have
+PORTABLE_SHARED_BYTES = 101_376  # and one block on Ada or consumer Blackwell
 SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
 SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
 MAX_EXPERTS = 4096  # routing and sorting keep a word for each expert in shared memory
 SMALL_BLOCK = 256  # threads in a block of the kernels around the GEMMs
+VECTOR = 8  # values to a thread of those kernels: 16 bytes of BF16
 
 
 @dataclass(frozen=True)
 class GemmSpec:
-    """A block-scaled GEMM for every layout, and any E, N and K."""
+    """A block-scaled GEMM for every layout, and any E, N and K, on Hopper's main loop."""
+
+    loop: ClassVar[Loop] = "hopper"
+    shared_limit: ClassVar[int] = SHARED_BYTES
 
     tile_m: int  # tokens; under WIDE the operands are swapped, so that tokens take the narrow side
     tile_n: int  # weight rows
@@ -85,12 +91,25 @@ class GemmSpec:
 
     @property
     def stages(self) -> int:
-        room = SHARED_BYTES - self.epilogue_bytes - 32
+        room = self.shared_limit - self.epilogue_bytes - 32
         return min(self.max_stages, room // (self.operand_bytes + self.note_bytes))
 
     @property
     def shared_bytes(self) -> int:
         return self.stages * (self.operand_bytes + self.note_bytes) + self.epilogue_bytes + 32
+
+
+@dataclass(frozen=True)
+class PortableSpec(GemmSpec):
+    """The same GEMM on `cp.async` and `mma.sync`, which every GPU with FP8 has."""
+
+    loop = "portable"
+    shared_limit = PORTABLE_SHARED_BYTES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.swapped or self.share != "none":
+            raise ValueError(f"the portable loop has no wide tile and no multicast, got {self}")
 
 
 @dataclass(frozen=True)

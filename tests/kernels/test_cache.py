@@ -114,7 +114,7 @@ def test_the_keys_compiler_version_is_the_pinned_one():
 
 
 def test_precompile_names_an_unknown_architecture():
-    with pytest.raises(ValueError, match="arch must be 'sm_90a', got 'sm_80'"):
+    with pytest.raises(ValueError, match=r"arch must be one of sm_89, sm_90a, .*got 'sm_80'"):
         kernels.precompile([SPEC], "sm_80")
 
 

@@ -8,11 +8,20 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
 from moefp8.kernels import arguments
-from moefp8.kernels.device import combine, gemm, quantize, route, sort
-from moefp8.kernels.spec import CombineSpec, CountSpec, GemmSpec, QuantizeSpec, RouteSpec, Spec
+from moefp8.kernels.device import combine, gemm, ptx, quantize, route, sort
+from moefp8.kernels.spec import (
+    CombineSpec,
+    CountSpec,
+    GemmSpec,
+    PortableSpec,
+    QuantizeSpec,
+    RouteSpec,
+    Spec,
+)
 
 _LAUNCHERS: dict[type, tuple[Any, ...]] = {
     GemmSpec: (gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
+    PortableSpec: (gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
     QuantizeSpec: (quantize.launch, arguments.Rows, arguments.Sort, arguments.Routing),
     CountSpec: (sort.launch, arguments.Sort),
     CombineSpec: (combine.launch, arguments.Combine),
@@ -38,5 +47,6 @@ def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = 
     def entry(records: tuple, stream: Any) -> None:
         launcher(spec, *records, stream)
 
+    ptx.ARCH.set(arch)
     compiled = cute.compile(entry, tuple(map(_placeholder, records)), stream, options=options)
     compiled.export_to_c(str(path), function_name=symbol)

@@ -8,10 +8,9 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 from moefp8.constants import ceil_div
 from moefp8.kernels.arguments import Combine
 from moefp8.kernels.device import numerics, ptx
-from moefp8.kernels.spec import CombineSpec
+from moefp8.kernels.spec import VECTOR, CombineSpec
 
 THREADS = 128
-VECTOR = 8  # values to a thread
 UNROLL = 8  # rows in flight
 
 

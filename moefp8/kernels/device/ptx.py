@@ -1,11 +1,13 @@
 """Single instructions on raw addresses: Int32 for shared memory, Int64 for global memory."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
+ARCH: ContextVar[str] = ContextVar("ARCH")  # that is being compiled for
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2 policies
 

@@ -9,9 +9,8 @@ from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
 from moefp8.kernels.arguments import Routing, Rows, Sort
 from moefp8.kernels.device import numerics, ptx, route, sort
 from moefp8.kernels.device.numerics import SIZE
-from moefp8.kernels.spec import SMALL_BLOCK, QuantizeSpec
+from moefp8.kernels.spec import SMALL_BLOCK, VECTOR, QuantizeSpec
 
-VECTOR = 8  # values to a thread
 LANES = SCALE_BLOCK // VECTOR
 
 
