@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch
 from cases import BLOCK
 from gemm import L2_BUSTING_BYTES, Case, activations
-from timing import quick_race
+from timing import quick_graphs, time_graphs
 
 from moefp8 import kernels
 from moefp8.constants import ceil_div
@@ -22,10 +22,12 @@ from moefp8.kernels import heuristics
 from moefp8.kernels.heuristics import NARROW, Choice, Shape
 
 SHARES = ("none", "weights", "activations")
-MAX_WEIGHT_BYTES, MAX_FLOP = 1e9, 3e11
+MAX_WEIGHT_BYTES = 1e9
+# The least of many noisy times is too low, so the fastest few race the pick again, for longer.
+ROUNDS, FINALISTS, FINAL_ROUNDS = 5, 4, 15
 
 
-def random_cases(seed: int) -> Iterator[Case]:
+def random_cases(seed: int, flop: tuple[float, float]) -> Iterator[Case]:
     rng = random.Random(seed)
 
     def between(low: int, high: int) -> int:
@@ -36,7 +38,10 @@ def random_cases(seed: int) -> Iterator[Case]:
         groups = 1 if layout == "dense" else between(2, 256)
         rows = between(128, 8192) if rng.random() < 0.6 else between(1, 128)
         n, k = BLOCK * between(4, 64), BLOCK * between(2, 64)
-        if 4e6 < groups * n * k < MAX_WEIGHT_BYTES and 2 * groups * rows * n * k < MAX_FLOP:
+        if (
+            4e6 < groups * n * k < MAX_WEIGHT_BYTES
+            and flop[0] < 2 * groups * rows * n * k < flop[1]
+        ):
             yield Case(layout, groups, rows, n, k)
 
 
@@ -89,11 +94,15 @@ def measure(case: Case, sms: int) -> dict:
     pick = heuristics.choose(shape, "bfloat16", sms)
     options = choices(case, pick, sms)
     calls = {name: [functools.partial(call, b, c) for b in weights] for name, c in options.items()}
-    return case._asdict() | {"shape": shape, "pick": label(pick), "us": quick_race(calls)}
+    graphs = quick_graphs(calls)
+    times = time_graphs(graphs, ROUNDS)
+    finalists = [*sorted(times, key=times.get)[:FINALISTS], label(pick)]
+    final = time_graphs({name: graphs[name] for name in finalists}, FINAL_ROUNDS)
+    return case._asdict() | {"shape": shape, "pick": label(pick), "us": times, "final": final}
 
 
 def report(rows: list[dict]) -> None:
-    losses = sorted(row["us"][row["pick"]] / min(row["us"].values()) for row in rows)
+    losses = sorted(row["final"][row["pick"]] / min(row["final"].values()) for row in rows)
     close = sum(loss <= 1.05 for loss in losses)
     print(f"pick within 5% of the best: {close} of {len(rows)}; worst {losses[-1]:.2f}x")
 
@@ -131,10 +140,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--shapes", type=int, default=120)
+    parser.add_argument("--flop", type=float, nargs=2, default=(0, 3e11), metavar=("FROM", "TO"))
     parser.add_argument("--json", help="also write the rows to this file")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
-    sms, cases = torch.cuda.get_device_properties(0).multi_processor_count, random_cases(args.seed)
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    cases = random_cases(args.seed, args.flop)
     rows = [measure(next(cases), sms) for _ in range(args.shapes)]
     if args.json:
         with open(args.json, "w") as file:

@@ -44,24 +44,35 @@ def _gap() -> tuple[Call, float]:
     return gap, min(replay_time(gaps) for _ in range(3)) / 256
 
 
-def quick_race(contenders: Mapping[Hashable, Sequence[Call]], rounds: int = 5) -> dict:
-    """The times of `race` alone, for sweeps: graphs share memory, and capturing frees none."""
-    (gap, gap_time), pool, graphs = _gap(), torch.cuda.graph_pool_handle(), {}
+def quick_graphs(contenders: Mapping[Hashable, Sequence[Call]]) -> dict:
+    """For sweeps: each contender's graph and its count of calls. Capturing frees no memory."""
+    gap, pool, graphs = _gap()[0], torch.cuda.graph_pool_handle(), {}
     for name, calls in contenders.items():
         calls[0]()
-        graphs[name] = torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(_side_stream()):
-            graphs[name].capture_begin(pool)
+            graph.capture_begin(pool)
             for call in calls:
                 gap()
                 call()
-            graphs[name].capture_end()
+            graph.capture_end()
+        graphs[name] = graph, len(calls)
+    return graphs
+
+
+def time_graphs(graphs: dict, rounds: int) -> dict:
+    """Median microseconds per call, of some of `quick_graphs`."""
     samples: dict[Hashable, list[float]] = {name: [] for name in graphs}
     for _ in range(rounds):
         # The card slows as it heats, so no contender may always go first.
-        for name, graph in random.sample(list(graphs.items()), len(graphs)):
-            samples[name].append(replay_time(graph) / len(contenders[name]) - gap_time)
+        for name, (graph, calls) in random.sample(list(graphs.items()), len(graphs)):
+            samples[name].append(replay_time(graph) / calls - _gap()[1])
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def quick_race(contenders: Mapping[Hashable, Sequence[Call]], rounds: int = 5) -> dict:
+    """The times of `race` alone."""
+    return time_graphs(quick_graphs(contenders), rounds)
 
 
 _side_stream = functools.cache(lambda: torch.cuda.Stream())

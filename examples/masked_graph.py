@@ -13,7 +13,7 @@ EXPERTS, CAPACITY, N, K = 8, 64, 1024, 2048
 
 def main() -> None:
     if not torch.cuda.is_available():
-        raise SystemExit("This example needs a Hopper GPU, and there is no CUDA device.")
+        raise SystemExit("This example needs a GPU with FP8, and there is no CUDA device.")
     if reason := why_not(torch.device("cuda", 0)):
         raise SystemExit(f"This example cannot run here: {reason}.")
 

@@ -19,7 +19,7 @@ if importlib.util.find_spec("hypothesis"):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
-            pytest.skip("needs a Hopper GPU, and there is no CUDA device")
+            pytest.skip("needs a GPU with FP8, and there is no CUDA device")
         if reason := kernels.why_not(torch.device("cuda", 0)):
             pytest.skip(reason)
 

@@ -29,6 +29,7 @@ class GemmSpec:
 
     loop: ClassVar[Loop] = "hopper"
     shared_limit: ClassVar[int] = SHARED_BYTES
+    tallest: ClassVar[int] = WIDE
 
     tile_m: int  # tokens; under WIDE the operands are swapped, so that tokens take the narrow side
     tile_n: int  # weight rows
@@ -61,6 +62,11 @@ class GemmSpec:
     @cached_property
     def cluster(self) -> int:
         return 1 if self.share == "none" else 2
+
+    @property
+    def takes_labels(self) -> bool:
+        """Whether it has the layout with a label for each row. Only the tallest tile does."""
+        return self.tile_m == self.tallest and not self.gather
 
     @property
     def math_groups(self) -> int:
@@ -105,6 +111,7 @@ class PortableSpec(GemmSpec):
 
     loop = "portable"
     shared_limit = PORTABLE_SHARED_BYTES
+    tallest = MMA_ROWS
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -42,7 +42,7 @@ def test_masked(spec):
     check_every_width(spec, "masked", [0, 1, 300, 129, 0, 64, 257])
 
 
-@pytest.mark.parametrize("spec", [spec for spec in PLAIN if not spec.swapped], ids=name)
+@pytest.mark.parametrize("spec", [spec for spec in PLAIN if spec.takes_labels], ids=name)
 def test_labelled(spec):
     check_every_width(spec, "labelled", RAGGED)
 

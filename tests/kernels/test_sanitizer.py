@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 def test_every_gemm():
     for i, spec in enumerate(PLAIN):
-        layouts = ["contiguous", "masked"] + ["labelled"] * (not spec.swapped)
+        layouts = ["contiguous", "masked"] + ["labelled"] * spec.takes_labels
         layout, sizes = layouts[i % len(layouts)], [2 * spec.tile_m + 1, 0, 3]
         a, b, real = operands(layout, sizes, 328, 1000, exact=True, spare=0)
         guarded = Guarded(*real.shape, 328, dtype=getattr(torch, spec.out), device="cuda")

@@ -1,31 +1,44 @@
-"""Every kernel that the GPU tests launch. Run this file to compile them ahead, with no GPU."""
+"""Every kernel that the GPU tests launch. `variants.py [ARCH]` compiles them, with no GPU."""
 
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
+import torch
+
 from moefp8 import kernels
+from moefp8.kernels import support
 from moefp8.kernels.heuristics import Choice
 from moefp8.kernels.spec import GemmSpec
 
 SHARES = ("none", "weights", "activations")
 
 
-def _gemms():
-    chosen = [spec for spec in kernels.all_specs() if isinstance(spec, GemmSpec)]
+def _loop_under_test():
+    gpu = torch.device("cuda", 0)
+    if torch.cuda.is_available() and not kernels.why_not(gpu):
+        return support.path(gpu).loop
+    return "hopper"
+
+
+def everything(loop):
+    """What the heuristic can pick, and on Hopper each tile with every multicast too."""
+    chosen = [spec for spec in kernels.all_specs(loop) if isinstance(spec, GemmSpec)]
     shared = [
         replace(spec, share=share)
         for spec in chosen
         for share in SHARES
-        if spec.out in ("bfloat16", "swiglu") and not (spec.gather and share == "activations")
+        if spec.loop == "hopper"
+        and spec.out in ("bfloat16", "swiglu")
+        and not (spec.gather and share == "activations")
     ]
-    return list(dict.fromkeys(chosen + shared))
+    return list(dict.fromkeys(kernels.all_specs(loop) + shared))
 
 
-GEMMS = _gemms()
+GEMMS = [spec for spec in everything(_loop_under_test()) if isinstance(spec, GemmSpec)]
 PLAIN = [spec for spec in GEMMS if not spec.gather]
 GATHERING = [spec for spec in GEMMS if spec.gather]
-ALL = list(dict.fromkeys(kernels.all_specs() + GEMMS))
 
 
 def name(spec):
@@ -39,11 +52,13 @@ def forced(spec, blocks=132, counted=False):
     return Choice(spec, blocks - blocks % spec.cluster, counted, streamed=counted)
 
 
-def precompile(specs):
+def precompile(specs, arch):
     with ProcessPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(kernels.precompile, [[spec] for spec in specs]))
+        list(pool.map(kernels.precompile, [[spec] for spec in specs], [arch] * len(specs)))
 
 
 if __name__ == "__main__":
-    precompile(ALL)
-    print(f"{len(ALL)} kernels are in {kernels.cache_dir()}")
+    arch = sys.argv[1] if sys.argv[1:] else support.ARCH
+    specs = everything(support.loop_for(arch))
+    precompile(specs, arch)
+    print(f"{len(specs)} kernels are in {kernels.cache_dir()}")

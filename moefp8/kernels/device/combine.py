@@ -16,7 +16,7 @@ UNROLL = 8  # rows in flight
 
 @cute.kernel
 def combine(spec: Constexpr[CombineSpec], job: Combine) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
+    ptx.start_next_kernel()
     unit = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
     token = numerics.quotient(unit, job.vectors)
     total = cute.make_rmem_tensor(VECTOR, Float32)
@@ -34,7 +34,7 @@ def _add_rows(job: Any, token: Int32, vector: Int32, first: Int32, total: Any) -
         row = ptx.load(job.position + Int64(slot) * 4, where=exists)
         gate = numerics.load_float(job.gates, slot, job.gate_type, exists)
         slots.append((row, gate, exists & (row >= 0)))
-    cute.arch.griddepcontrol_wait()
+    ptx.wait_for_previous_kernel()
     column = job.y + Int64(vector) * 16
     rows = [
         ptx.load(ptx.offset(column, row, job.vectors * 16), count=4, where=known)
@@ -59,5 +59,5 @@ def launch(spec: Constexpr[CombineSpec], job: Combine, stream: Any) -> None:
         grid=(ceil_div(job.tokens * job.vectors, THREADS), 1, 1),
         block=(THREADS, 1, 1),
         stream=stream,
-        use_pdl=True,
+        use_pdl=not ptx.is_ada(),
     )

@@ -6,7 +6,7 @@ No row beyond `tile.rows` is written, because it belongs to the next expert or t
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 
 from moefp8.constants import SCALE_BLOCK
 from moefp8.kernels.arguments import Matrix, Problem
@@ -40,8 +40,7 @@ def _sync_math_warps() -> None:
 
 
 def _in_slab(slab: Int32, row: Int32, chunk: Any) -> Int32:
-    """The address of 16 bytes, under the swizzle that TMA undoes."""
-    return slab + row * SLAB_WIDTH + (chunk ^ (row & 7)) * 16
+    return slab + pipeline.swizzled(row, chunk)
 
 
 @cute.jit
@@ -144,21 +143,35 @@ def _own_tokens(spec: GemmSpec, part: Part) -> list[tuple[int, Int32]]:
 def swapped_store(
     spec: GemmSpec, problem: Any, out: Output, tile: Tile, part: Part, values: list[Float32]
 ) -> None:
-    """Straight from the registers: with so few tokens, the result is tiny beside the weights."""
-    size, per_pass = SIZE[spec.out], spec.group_tokens // 2
-    passes = len(values) // per_pass
-    column = (
-        tile.column + part.first_pass * MMA_ROWS + part.warp % 4 * 16 + cute.arch.lane_idx() // 4
-    )
+    """Straight from the registers, in whole sectors: a warp has 16 columns of each token.
+
+    The result's rows must be padded to whole 8 bytes.
+    """
+    lane, size, per_pass = cute.arch.lane_idx(), SIZE[spec.out], spec.group_tokens // 2
+    first = tile.column + part.first_pass * MMA_ROWS + part.warp % 4 * 16
     start = out.matrix.address + group_of(problem, tile) * out.matrix.group_stride
-    for i, row in _own_tokens(spec, part):
-        address = start + (tile.row + row) * out.matrix.row_stride + Int64(column) * size
-        for s in range(passes):
-            for r in range(2):
-                value, step = values[s * per_pass + i + 2 * r], s * MMA_ROWS + 8 * r
-                inside = (row < tile.rows) & (column + step < problem.n)
-                word = numerics.pack([value, value], spec.out)[0]
-                ptx.store_low(address + step * size, word, 8 * size, where=inside)
+    for i in range(0, len(values), 4):
+        four, row = values[i : i + 4], part.row + i % per_pass * 2
+        if spec.out == "float32":
+            pieces = [
+                (lane % 4 * 2 + j % 2, lane // 4 + j // 2 * 8, [value])
+                for j, value in enumerate(four)
+            ]
+        else:
+            pieces = [(lane // 4, lane % 2 * 8 + (lane & 2) * 2, _along_rows(four, spec.out))]
+        for down, across, words in pieces:
+            column, step = first + across, i // per_pass * MMA_ROWS
+            address = start + (tile.row + row + down) * out.matrix.row_stride + Int64(column) * size
+            inside = (row + down < tile.rows) & (column + step < problem.n)
+            ptx.store(address + step * size, *words, where=inside)
+
+
+def _along_rows(values: list[Float32], dtype: str) -> list[Int32]:
+    """From two columns of two tokens, to four adjacent columns of one token."""
+    low, high = map(ptx.transposed, numerics.pack(values, dtype))
+    odd = cute.arch.lane_idx() % 2 == 1
+    other = cute.arch.shuffle_sync_bfly(select_(odd, low, high), 1)
+    return [select_(odd, other, low), select_(odd, high, other)]
 
 
 def swapped_swiglu(

@@ -1,4 +1,4 @@
-"""The Hopper GEMM: persistent and warp-specialised, for every layout and both epilogues."""
+"""The GEMM: persistent and warp-specialised, for every layout and both epilogues."""
 
 from typing import Any, TypeAlias
 
@@ -7,10 +7,10 @@ from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map as tma
 
 from moefp8.kernels.arguments import MASKED, Matrix, Problem
-from moefp8.kernels.device import loaders, mainloop, pipeline, ptx, scheduler
+from moefp8.kernels.device import mainloop, pipeline, ptx, scheduler, token_loader, weight_loader
 from moefp8.kernels.device.epilogues import SLAB_ROWS, SLAB_WIDTH, Output
 from moefp8.kernels.device.numerics import SIZE
-from moefp8.kernels.spec import SHARED_BYTES, WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.spec import WARP, WARPGROUP, GemmSpec
 
 Map: TypeAlias = GridConstant[tma.TensorMap]
 _BY_SIZE = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
@@ -28,6 +28,22 @@ def gemm(
     slab_map: Map,
     row_map: Map,
 ) -> None:
+    maps = ptx.map_address(a_map), ptx.map_address(b_map)
+    output = Output(out, ptx.map_address(slab_map), ptx.map_address(row_map))
+    _take_roles(spec, problem, a, b, output, maps)
+
+
+@cute.kernel
+def portable_gemm(
+    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Matrix
+) -> None:
+    _take_roles(spec, problem, a, b, Output(out, Int64(0), Int64(0)), (None, None))
+
+
+@cute.jit
+def _take_roles(
+    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Output, maps: tuple
+) -> None:
     warp = cute.arch.warp_idx()
     math_warps = spec.math_groups * WARPGROUP // WARP
     producer_registers = 56 if spec.gather else 40
@@ -39,9 +55,8 @@ def gemm(
         if cutlass.const_expr(not spec.swapped):
             cute.arch.setmaxregister_increase((504 - producer_registers) // 2)
         if warp == 0:
-            loaders.prefetch_weights(spec, problem, b)
-        output = Output(out, ptx.map_address(slab_map), ptx.map_address(row_map))
-        mainloop.multiply(spec, problem, output, warp)
+            weight_loader.prefetch_weights(spec, problem, b)
+        mainloop.multiply(spec, problem, out, warp)
     else:
         if cutlass.const_expr(not spec.swapped):
             cute.arch.setmaxregister_decrease(producer_registers)
@@ -50,9 +65,9 @@ def gemm(
             if cute.arch.block_idx()[0] % spec.cluster == 0:
                 scheduler.schedule(spec, problem)
         elif role == 1:
-            loaders.load_weights(spec, problem, b, ptx.map_address(b_map))
+            weight_loader.load_weights(spec, problem, b, maps[1])
         else:
-            loaders.load_tokens(spec, problem, a, ptx.map_address(a_map), role - 2)
+            token_loader.load_tokens(spec, problem, a, maps[0], role - 2)
 
     if cutlass.const_expr(spec.cluster > 1):
         _sync_cluster(spec)  # a block stays until its partner has stopped signalling it
@@ -83,13 +98,13 @@ def _tensor_map(address: Any, size: int, shape: list, strides: list, box: tuple)
 def _tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[Any]:
     """For a, b, a slab of the result and a row of it. One that goes unused repeats b's."""
     groups = select_(problem.layout == MASKED, problem.experts, Int32(1))
-    box = loaders.weight_box(spec)
+    box = weight_loader.weight_box(spec)
     shape = [problem.k, problem.n, box[2], problem.experts]
     strides = [b.row_stride, b.row_stride * problem.n, b.group_stride]
     maps = [_tensor_map(b.address, 1, shape, strides, box)] * 4
     if not spec.gather:
         shape, strides = [problem.k, problem.m, groups], [a.row_stride, a.group_stride]
-        maps[0] = _tensor_map(a.address, 1, shape, strides, loaders.token_box(spec))
+        maps[0] = _tensor_map(a.address, 1, shape, strides, token_loader.token_box(spec))
     if not (spec.swapped or spec.swiglu):
         shape, strides = [problem.n, problem.m, groups], [out.row_stride, out.group_stride]
         size = SIZE[spec.out]
@@ -102,14 +117,17 @@ def _tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list
 def launch(
     spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Matrix, stream: Any
 ) -> None:
-    a_map, b_map, slab_map, row_map = _tensor_maps(spec, problem, a, b, out)
-    gemm(spec, problem, a, b, out, a_map, b_map, slab_map, row_map).launch(
+    if cutlass.const_expr(spec.loop == "portable"):
+        kernel = portable_gemm(spec, problem, a, b, out)
+    else:
+        kernel = gemm(spec, problem, a, b, out, *_tensor_maps(spec, problem, a, b, out))
+    kernel.launch(
         grid=(problem.blocks, 1, 1),
         block=((spec.math_groups + 1) * WARPGROUP, 1, 1),
         cluster=(spec.cluster, 1, 1) if spec.cluster > 1 else None,
         smem=spec.shared_bytes,
-        min_blocks_per_mp=2 if 2 * spec.shared_bytes + 1024 <= SHARED_BYTES else 1,
+        min_blocks_per_mp=2 if 2 * spec.shared_bytes + 1024 <= spec.shared_limit else 1,
         preferred_smem_carveout=100,
         stream=stream,
-        use_pdl=True,
+        use_pdl=not ptx.is_ada(),
     )

@@ -16,7 +16,7 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.constants import SCALE_BLOCK
 from moefp8.kernels.arguments import Problem
-from moefp8.kernels.device import epilogues, pipeline, ptx
+from moefp8.kernels.device import epilogues, pipeline, portable, ptx
 from moefp8.kernels.device.epilogues import Output, Part
 from moefp8.kernels.device.loaders import steps
 from moefp8.kernels.device.numerics import fma, times
@@ -52,7 +52,8 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int
                 pipeline.release(spec, stage)
                 index, phase = pipeline.advance(spec, index, phase)
         tile = _next_tile(spec, index, phase)
-    cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the last stores
+    if cutlass.const_expr(not spec.swapped):
+        cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores
 
 
 def _next_tile(spec: GemmSpec, index: Int32, phase: Int32) -> Tile:
@@ -158,7 +159,11 @@ def _swapped_tile(
     accumulator = cute.make_rmem_tensor(passes * spec.group_tokens // 2, Float32)
     accumulator.fill(0.0)
     for _step in cutlass.range(steps(spec, problem), unroll=1):
-        _swapped_step(spec, accumulator, part, pipeline.stage(spec, index), phase)
+        stage = pipeline.stage(spec, index)
+        if cutlass.const_expr(spec.loop == "portable"):
+            portable.step(spec, accumulator, part, stage, phase, tile.rows)
+        else:
+            _swapped_step(spec, accumulator, part, stage, phase)
         index, phase = pipeline.advance(spec, index, phase)
     if cutlass.const_expr(spec.swiglu):
         epilogues.swapped_swiglu(spec, out, tile, part, _values(accumulator))
@@ -190,12 +195,7 @@ def _swapped_step(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, ph
         [ptx.load(own + (d * spec.tile_m + row) * 4, Float32, 2) for row in range(0, 2 * size, 8)]
         for d in range(spec.depth)
     ]
-    weight_scales = [
-        ptx.load(
-            stage.weight_scales + 8 * d + 4 * (p if spec.swiglu else part.first_pass // 2), Float32
-        )
-        for d, p in work
-    ]
+    weight_scales = [pipeline.weight_scale(spec, stage, part.first_pass, d, p) for d, p in work]
     products = ptx.finish_products(products)
     pipeline.release(spec, stage)
     for j, (d, p) in enumerate(work):

@@ -10,12 +10,15 @@ tile it is, and one last stage tells them that there are no more.
 
 from typing import Any, NamedTuple
 
-from cutlass import Int32, cute, select_
+from cutlass import Float32, Int32, cute, select_
 
 from moefp8.constants import SCALE_BLOCK
 from moefp8.kernels.device import ptx
 from moefp8.kernels.protocol import arrivals
 from moefp8.kernels.spec import GemmSpec
+
+CHUNK = 16  # bytes that one thread copies at a time; also the unit of the swizzle
+CHUNKS = SCALE_BLOCK // CHUNK
 
 
 class Tile(NamedTuple):
@@ -68,6 +71,17 @@ def stage(spec: GemmSpec, index: Any) -> Stage:
     return Stage(weights, tokens, notes, weight_scales, end - 32, end - 16, end - 8)
 
 
+def swizzled(row: Any, chunk: Any) -> Int32:
+    """Where a chunk lies in rows of 128 bytes that TMA writes or reads."""
+    return row * SCALE_BLOCK + (chunk ^ (row & 7)) * CHUNK
+
+
+def weight_scale(spec: GemmSpec, read: Stage, first_pass: Int32, d: int, p: int) -> Float32:
+    """Of a warpgroup's pass p of 64 rows, at depth d of a swapped tile's stage."""
+    row = p if spec.swiglu else first_pass // 2
+    return ptx.load(read.weight_scales + 8 * d + 4 * row, Float32)
+
+
 def mailbox(spec: GemmSpec) -> Mailbox:
     end = ptx.shared_memory() + spec.shared_bytes
     return Mailbox(end - 32, end - 16, end - 8)
@@ -79,7 +93,8 @@ def initialise(spec: GemmSpec, thread: Int32) -> None:
     ptx.barrier_init(own.empty, counts.stage_empty, thread < spec.stages)
     ptx.barrier_init(mail.full, counts.mail_full, thread == 0)
     ptx.barrier_init(mail.empty, counts.mail_empty, thread == 0)
-    cute.arch.mbarrier_init_fence()
+    if not ptx.is_ada():
+        cute.arch.mbarrier_init_fence()
 
 
 def advance(spec: GemmSpec, index: Int32, phase: Int32) -> tuple[Int32, Int32]:

@@ -47,6 +47,11 @@ def asm(
     return outputs[0](result) if outputs else None
 
 
+def is_ada() -> bool:
+    """Ada has no clusters, no bulk copies, no blocking wait and no overlap between kernels."""
+    return ARCH.get() == "sm_89"
+
+
 def _operands(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
@@ -101,6 +106,24 @@ def pinned(value: Int32) -> Int32:
     return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
 
 
+def transposed(word: Int32) -> Int32:
+    """A warp's 8 x 8 fragment of 16-bit values."""
+    return asm("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", word, outputs=[Int32])
+
+
+# Overlapping kernels. Where a launch cannot overlap, the stream's order does the same.
+
+
+def wait_for_previous_kernel() -> None:
+    if not is_ada():
+        cute.arch.griddepcontrol_wait()
+
+
+def start_next_kernel() -> None:
+    if not is_ada():
+        cute.arch.griddepcontrol_launch_dependents()
+
+
 # Barriers in shared memory
 
 
@@ -111,6 +134,8 @@ def barrier_init(barrier: Int32, arrivals: Any, where: Any) -> None:
 def wait(barrier: Int32, phase: Any) -> None:
     """Until the phase of this parity has completed."""
     attempt = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
+    if is_ada():
+        attempt = attempt.replace("try", "test") + " @!done nanosleep.u32 20;"
     asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", barrier, phase)
 
 
@@ -126,6 +151,11 @@ def arrive_expecting(barrier: Int32, size: Any) -> None:
 def arrive_after_copies(barrier: Int32, where: Any = None) -> None:
     """Arrive once this thread's `copy` calls have landed."""
     asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier, where=where)
+
+
+def expect_copies(barrier: Int32) -> None:
+    """Hold the phase open until this thread's copies have landed. It counts as no arrival."""
+    asm("cp.async.mbarrier.arrive.shared.b64 [$0];", barrier)
 
 
 def in_block(address: Int32, rank: Any) -> Int32:
@@ -157,8 +187,26 @@ def copy(target: Int32, source: Int64, size: int, real: Any, where: Any = None) 
     asm(f"{{ .reg .pred zero, go; {text} }}", target, source, real, 1 if where is None else where)
 
 
+def copy_chunk(target: Int32, source: Int64, real: Any = None) -> None:
+    """16 bytes into shared memory. All but the first `real` are zeros, and are not read."""
+    if real is None:
+        asm("cp.async.cg.shared.global.L2::256B [$0], [$1], 16;", target, source)
+    else:
+        asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, real)
+
+
 def prefetch(address: Int64, size: Any, where: Any) -> None:
-    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size, where=where)
+    if not is_ada():
+        asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size, where=where)
+
+
+def prefetch_word(address: Int64, where: Any) -> None:
+    asm("prefetch.global.L2 [$0];", address, where=where)
+
+
+def prefetch_box(tensor_map: Int64, at: Sequence[Any], policy: Int64) -> None:
+    instruction = f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global.L2::cache_hint"
+    asm(f"{instruction} [$0, {_operands(2, len(at))}], $1;", tensor_map, policy, *at)
 
 
 def map_address(tensor_map: Any) -> Int64:
@@ -191,10 +239,22 @@ def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
     asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_operands(1, 4)};", address, *words)
 
 
+def load_matrices(address: Int32, skip: int) -> list[Int32]:
+    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_operands(0, 4)}, [$4 + {skip}];"
+    return asm(text, address, outputs=[Int32] * 4)
+
+
 # Tensor cores
 
-_MMA_DEPTH = 32  # FP8 values along K in one instruction
+MMA_DEPTH = 32  # FP8 values along K in one instruction
 _SWIZZLED_ROWS = 0x40000040  # a descriptor's high word: 128-byte swizzle, 1024 bytes to 8 rows
+
+
+def multiply_add(a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> list[Float32]:
+    """One warp's [16, 32] by [8, 32] product."""
+    operands = ", ".join(_operands(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    text = f"mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {operands};"
+    return asm(text, *a, *b, *c, outputs=[Float32] * 4)
 
 
 def descriptor(address: Int32) -> Int32:
@@ -213,10 +273,10 @@ def start_products(
     size = n // 2
     total = size * len(pairs)
     lines = ["{ .reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
-    for step in range(128 // _MMA_DEPTH):
+    for step in range(128 // MMA_DEPTH):
         for i in range(len(pairs)):
             for side, name in enumerate("ab"):
-                lines.append(f"add.s32 low, ${total + 2 * i + side}, {step * _MMA_DEPTH // 16};")
+                lines.append(f"add.s32 low, ${total + 2 * i + side}, {step * MMA_DEPTH // 16};")
                 lines.append(f"mov.b64 {name}, {{low, {_SWIZZLED_ROWS}}};")
             lines.append(
                 f"wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 "

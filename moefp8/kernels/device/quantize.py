@@ -31,14 +31,14 @@ def _per_block(spec: QuantizeSpec) -> int:
 def quantize(spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort, job: Routing) -> None:
     if cutlass.const_expr(spec.also == "swiglu"):
         # The down GEMM's weights depend on nothing that is still running.
-        cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
+        ptx.start_next_kernel()
+    ptx.wait_for_previous_kernel()
     block = cute.arch.block_idx()[0]
     if cutlass.const_expr(spec.also == "route and sort"):  # noqa: SIM102
         if block == 0:  # a warp to a token, and done before the GEMM prefetches by the ids
             route.route_token(job, cute.arch.warp_idx())
             cute.arch.sync_threads()
-    cute.arch.griddepcontrol_launch_dependents()
+    ptx.start_next_kernel()
     if cutlass.const_expr(not _sorts(spec)):
         _quantize_blocks(spec, rows, block)
     elif block < order.slices:
@@ -98,5 +98,5 @@ def launch(
         block=(SMALL_BLOCK, 1, 1),
         smem=shared,
         stream=stream,
-        use_pdl=True,
+        use_pdl=not ptx.is_ada(),
     )

@@ -16,7 +16,7 @@ from moefp8.kernels.device import ptx
 from moefp8.kernels.device.numerics import across_lanes, larger, load_float
 from moefp8.kernels.spec import WARP, RouteSpec
 
-WARPS = 4
+WARPS = 2  # with the most experts, more would not fit Ada's shared memory
 WARP_BYTES = 12  # a score, a key and a spare word
 UNROLL = 8
 TAKEN = -(2**31)
@@ -142,8 +142,8 @@ def route_token(job: Routing, token: Int32) -> None:
 
 @cute.kernel
 def route(job: Routing) -> None:
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+    ptx.wait_for_previous_kernel()
+    ptx.start_next_kernel()
     route_token(job, cute.arch.block_idx()[0] * WARPS + cute.arch.warp_idx())
 
 
@@ -154,5 +154,5 @@ def launch(spec: Constexpr[RouteSpec], job: Routing, stream: Any) -> None:
         block=(WARPS * WARP, 1, 1),
         smem=WARPS * job.experts * WARP_BYTES,
         stream=stream,
-        use_pdl=True,
+        use_pdl=not ptx.is_ada(),
     )

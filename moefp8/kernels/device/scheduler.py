@@ -22,7 +22,7 @@ EXPERTS_PER_LANE = 8
 @cute.jit
 def schedule(spec: Constexpr[GemmSpec], problem: Problem) -> None:
     if (problem.early == 0) & ((problem.layout != DENSE) | (problem.counter != 0)):
-        cute.arch.griddepcontrol_wait()
+        ptx.wait_for_previous_kernel()
     item = cute.arch.block_idx()[0] // spec.cluster
     if (problem.layout == DENSE) | (problem.layout == LABELLED):
         _walk_rows(spec, problem, item)
@@ -37,7 +37,7 @@ def _walk_rows(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> None
     phase = Int32(0)
     while item < tiles.items(spec, problem.m, problem.n):
         tile = _tile(spec, problem, Int32(0), Int32(0), problem.m, item)
-        if cutlass.const_expr(not (spec.swapped or spec.gather)):  # noqa: SIM102
+        if cutlass.const_expr(spec.takes_labels):  # noqa: SIM102
             if problem.layout == LABELLED:
                 tile = _apply_labels(spec, problem, tile)
         if count_lanes(tile.rows > 0) > 0:

@@ -108,8 +108,8 @@ def sort_slice(order: Sort, block: Int32) -> None:
 
 @cute.kernel
 def count(order: Sort) -> None:
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+    ptx.wait_for_previous_kernel()
+    ptx.start_next_kernel()
     block = cute.arch.block_idx()[0]
     _count_slice(order, block)
     for expert in cutlass.range(cute.arch.thread_idx()[0], order.experts, SMALL_BLOCK, unroll=1):
@@ -124,5 +124,5 @@ def launch(spec: Constexpr[CountSpec], order: Sort, stream: Any) -> None:
         block=(SMALL_BLOCK, 1, 1),
         smem=SHARED_BYTES,
         stream=stream,
-        use_pdl=True,
+        use_pdl=not ptx.is_ada(),
     )
