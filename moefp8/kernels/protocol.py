@@ -29,3 +29,16 @@ def arrivals(spec: GemmSpec) -> Arrivals:
         mail_full=1,
         mail_empty=spec.cluster * (1 + TOKEN_WARPS),
     )
+
+
+class TensorArrivals(NamedTuple):
+    """The same for the barriers that the Blackwell loop adds."""
+
+    peer_full: int
+    buffer_full: int
+    buffer_empty: int
+
+
+def tensor_arrivals(spec: GemmSpec) -> TensorArrivals:
+    math_warps = spec.math_groups * WARPGROUP // WARP
+    return TensorArrivals(peer_full=1, buffer_full=1, buffer_empty=spec.cluster * math_warps)

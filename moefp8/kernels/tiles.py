@@ -9,6 +9,10 @@ pairs. Within a pair of columns, two row tiles of one column share weights, and 
 row share activations. So whichever operand is preferred, an odd row or column left over shares the
 other one, and multicast stays on for any tile counts. No item spans two experts. When both counts
 are odd, the last tile's partner is a tile of no rows, which only does its half of the loading.
+
+A collective MMA cannot change from tile to tile, so its blocks always take the two tiles of one
+row. The partner of an odd last column lies beyond the weights: it loads its half of the tokens,
+multiplies them by zeros, and stores nothing.
 """
 
 from typing import NamedTuple
@@ -37,6 +41,8 @@ def items(spec: GemmSpec, rows: int, n: int) -> int:
 
 
 def _items(spec: GemmSpec, height: int, width: int) -> int:
+    if spec.collective:
+        return height * ceil_div(width, 2)
     return ceil_div(height * width, spec.cluster)
 
 
@@ -50,6 +56,8 @@ def place(spec: GemmSpec, rows: int, n: int, item: int, rank: int) -> Place:
     down = within - across * height
     if spec.cluster == 1:
         row, column, shared = down, across, ALONE
+    elif spec.collective:
+        row, column, shared = down, 2 * across + rank, ALONE
     else:
         lone_column = (across == width // 2) * 1
         paired_rows = height // 2 * 2 * (spec.share == "weights")

@@ -6,17 +6,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moefp8.kernels import tiles
+from moefp8.kernels.blackwell_spec import BlackwellSpec
 from moefp8.kernels.spec import GemmSpec
 
 shares = st.sampled_from(["none", "weights", "activations"])
 specs = st.one_of(
     st.builds(GemmSpec, st.sampled_from([8, 32, 128]), st.sampled_from([128, 256]), shares),
     st.builds(GemmSpec, st.sampled_from([16, 128]), st.just(256), shares, st.just("swiglu")),
+    st.builds(BlackwellSpec, st.sampled_from([16, 128]), st.just(128)),
+)
+collective_specs = st.builds(
+    BlackwellSpec, st.sampled_from([16, 64, 128]), st.just(128), st.just("activations")
 )
 
 
 @st.composite
-def experts(draw):
+def experts(draw, specs=specs):
     """(spec, rows, n), with up to three bands of row tiles."""
     spec = draw(specs)
     rows = draw(st.integers(0, 3 * tiles.BAND * spec.tile_m))
@@ -65,3 +70,18 @@ def test_only_an_odd_row_or_column_shares_the_other_operand(height, width):
 
     assert count("weights", tiles.SHARED_ACTIVATIONS) == height % 2 * (width // 2)
     assert count("activations", tiles.SHARED_WEIGHTS) == width % 2 * -(-height // 2)
+
+
+@settings(max_examples=500)
+@given(experts(collective_specs))
+def test_a_collective_pair_has_the_same_tokens_and_each_tile_is_taken_once(expert):
+    spec, rows, n = expert
+    pairs = clusters(*expert)
+    for leader, peer in pairs:
+        assert leader.rows > 0 and leader.column < n and leader.shared == tiles.ALONE
+        assert peer == leader._replace(column=leader.column + spec.columns)
+    assert Counter((p.row, p.rows, p.column) for pair in pairs for p in pair if p.column < n) == {
+        (row, min(spec.tile_m, rows - row), column): 1
+        for row in range(0, rows, spec.tile_m)
+        for column in range(0, n, spec.columns)
+    }

@@ -8,7 +8,8 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
 from moefp8.kernels import arguments
-from moefp8.kernels.device import combine, gemm, ptx, quantize, route, sort
+from moefp8.kernels.blackwell_spec import BlackwellSpec
+from moefp8.kernels.device import blackwell_gemm, combine, gemm, ptx, quantize, route, sort
 from moefp8.kernels.spec import (
     CombineSpec,
     CountSpec,
@@ -22,6 +23,7 @@ from moefp8.kernels.spec import (
 _LAUNCHERS: dict[type, tuple[Any, ...]] = {
     GemmSpec: (gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
     PortableSpec: (gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
+    BlackwellSpec: (blackwell_gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
     QuantizeSpec: (quantize.launch, arguments.Rows, arguments.Sort, arguments.Routing),
     CountSpec: (sort.launch, arguments.Sort),
     CombineSpec: (combine.launch, arguments.Combine),
@@ -48,5 +50,6 @@ def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = 
         launcher(spec, *records, stream)
 
     ptx.ARCH.set(arch)
+    ptx.PATIENCE.set(blackwell_gemm.PATIENCE if isinstance(spec, BlackwellSpec) else None)
     compiled = cute.compile(entry, tuple(map(_placeholder, records)), stream, options=options)
     compiled.export_to_c(str(path), function_name=symbol)
