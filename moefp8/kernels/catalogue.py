@@ -3,9 +3,14 @@
 import torch
 
 from moefp8.constants import SCALE_BLOCK
-from moefp8.kernels import heuristics
+from moefp8.kernels import first_use, heuristics
 from moefp8.kernels.launch import FLOAT_NAMES
-from moefp8.kernels.spec import CombineSpec, CountSpec, Loop, QuantizeSpec, RouteSpec, Spec
+from moefp8.kernels.spec import CombineSpec, CountSpec, Float, Loop, QuantizeSpec, RouteSpec, Spec
+
+
+def _plain_gemms(out: Float, loop: Loop) -> list[Spec]:
+    witnesses = [first_use.WITNESS] if loop == "blackwell" else []
+    return [*heuristics.candidates(out, loop=loop), *witnesses]
 
 
 def expert_specs(
@@ -13,7 +18,7 @@ def expert_specs(
 ) -> list[Spec]:
     """For `FP8Experts` on activations of this type; not `fused` with an activation or biases."""
     name = FLOAT_NAMES[dtype]
-    down = heuristics.candidates("bfloat16", loop=loop)
+    down = _plain_gemms("bfloat16", loop)
     if not fused:
         return [QuantizeSpec(name), *linear_specs(torch.float32, loop), *down]
     specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name), *down]
@@ -26,7 +31,7 @@ def expert_specs(
 
 def linear_specs(dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
     """For `FP8Linear`, `quantize` and the GEMMs, with activations and results of this type."""
-    return [QuantizeSpec(FLOAT_NAMES[dtype]), *heuristics.candidates(FLOAT_NAMES[dtype], loop=loop)]
+    return [QuantizeSpec(FLOAT_NAMES[dtype]), *_plain_gemms(FLOAT_NAMES[dtype], loop)]
 
 
 def router_specs() -> list[Spec]:

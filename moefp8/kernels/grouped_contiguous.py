@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from moefp8.kernels import heuristics, launch, support
 from moefp8.kernels.arguments import CONTIGUOUS, LABELLED
 from moefp8.kernels.heuristics import Choice, Shape
 from moefp8.kernels.product import multiply
@@ -27,7 +26,4 @@ def labelled_gemm(
     """Each 128 rows hold one expert's rows and then padding, which `labels` marks with -1."""
     m, (experts, n, k) = len(out), b[0].shape
     shape = Shape(experts, m, m, n, k)
-    if choice is None and out.numel() and experts:
-        sms, loop = launch.multiprocessors(out.device), support.path(out.device).loop
-        choice = heuristics.choose_labelled(shape, launch.FLOAT_NAMES[out.dtype], sms, loop)
     multiply(LABELLED, a, b, out, shape, choice, labels, lambda: (labels >= 0) & (labels < experts))

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moefp8.kernels import heuristics, launch, memory, support
-from moefp8.kernels.arguments import DENSE, Problem
+from moefp8.kernels import first_use, heuristics, launch, memory, support
+from moefp8.kernels.arguments import DENSE, LABELLED, Problem
 from moefp8.kernels.heuristics import Choice, Shape
 from moefp8.reference import Pair
 
@@ -21,8 +21,9 @@ def multiply(
     sizes: Tensor | None = None,
     real_rows: Callable[[], Tensor] | None = None,
 ) -> None:
-    """Write a @ b.T to `out`. `choice` overrides the heuristic, for tests and sweeps.
+    """Write a @ b.T to `out`.
 
+    `choice` overrides the heuristic and skips the first-use check, for tests and sweeps.
     `real_rows` gives the mask of the rows to write, and is needed only for an unusual `out`.
     """
     if 0 in (out.numel(), shape.experts):
@@ -43,6 +44,17 @@ def multiply(
     out.copy_(result if real_rows is None else result.where(real_rows()[..., None], out))
 
 
+def _choose(layout: int, shape: Shape, out: Tensor) -> Choice:
+    device, name = out.device, launch.FLOAT_NAMES[out.dtype]
+    sms, loop = launch.multiprocessors(device), support.path(device).loop
+    if layout == LABELLED:
+        choice = heuristics.choose_labelled(shape, name, sms, loop)
+    else:
+        choice = heuristics.choose(shape, name, sms, loop=loop)
+    first_use.check(choice.spec, device)
+    return choice
+
+
 def _launch(
     layout: int,
     a: Pair,
@@ -53,8 +65,7 @@ def _launch(
     sizes: Tensor | None,
 ) -> None:
     m, k = a[0].shape[-2:]
-    sms, loop = launch.multiprocessors(out.device), support.path(out.device).loop
-    choice = choice or heuristics.choose(shape, launch.FLOAT_NAMES[out.dtype], sms, loop=loop)
+    choice = choice or _choose(layout, shape, out)
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.
     tokens, weights = memory.addressable(a[0]), memory.addressable(b[0])
     sizes = None if sizes is None else sizes.contiguous()
