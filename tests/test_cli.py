@@ -17,6 +17,7 @@ import moefp8
 from moefp8 import kernels
 from moefp8.cli import main
 from moefp8.hf import accuracy
+from moefp8.kernels import support
 
 ROOT = Path(__file__).parents[1]
 
@@ -88,7 +89,7 @@ def test_bad_input_gets_one_line_that_names_it(arguments, message, model, capsys
 def test_check_names_the_path_and_times_the_layer(model, device, capsys):
     code, out, _ = run(capsys, "check", model, "--device", device, "--tokens", 1, 40)
     assert code == 0
-    assert ("Hopper kernels" if device == "cuda" else "need an NVIDIA GPU") in out
+    assert (" kernels on " if device == "cuda" else "need an NVIDIA GPU") in out
     assert out.count("tokens: ok") == 3
     assert re.findall(r"^ +(\d+) +[\d.]+ +[\d.]+ +[\d.]+x", out, re.MULTILINE) == ["1", "40"]
 
@@ -154,6 +155,26 @@ def test_precompile_needs_only_the_config(family, fp8, tmp_path, monkeypatch, ca
     code, out, _ = run(capsys, "precompile", tmp_path, "--arch", "sm_90a")
     assert (code, asked) == (0, [(expected, "sm_90a")])
     assert f"{len(expected)} kernels" in out and str(kernels.cache_dir()) in out
+
+
+@pytest.mark.parametrize(
+    ("arch", "switch", "loops"),
+    [
+        *((arch, "", {loops[0]}) for arch, loops in support.LOOPS.items()),
+        ("sm_90a", "portable", {"portable"}),
+        ("sm_100f", "blackwell", {"blackwell", "portable"}),
+        ("sm_120a", "blackwell", None),
+    ],
+)
+def test_precompile_builds_the_loop_that_will_run(arch, switch, loops, model, monkeypatch, capsys):
+    asked = {}
+    monkeypatch.setenv(support.SWITCH, switch)
+    monkeypatch.setattr(kernels, "precompile", lambda specs, arch, _: asked.update({arch: specs}))
+    code, _, err = run(capsys, "precompile", model, "--arch", arch)
+    if loops is None:
+        assert code == 1 and "MOEFP8_MAIN_LOOP must be portable on sm_120a" in err
+    else:
+        assert code == 0 and {spec.loop for spec in asked[arch] if hasattr(spec, "loop")} == loops
 
 
 def test_python_dash_m_runs_the_command_and_returns_its_status():

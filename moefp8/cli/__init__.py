@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from moefp8.kernels import support
+
 DTYPES = ("bfloat16", "float16", "float32")
 INTERRUPTED = 130
 
@@ -57,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     precompile = command("precompile", "fill the kernel cache for a model, with or without a GPU")
-    precompile.add_argument("--arch", default="sm_90a", choices=["sm_90a"])
+    precompile.add_argument("--arch", default=support.ARCH, choices=list(support.LOOPS))
     precompile.add_argument("--dtype", choices=DTYPES, help="that the model will run in")
 
     check = command("check", "say which path runs here, test it, and time a model's layer", "?")

@@ -6,7 +6,9 @@ import torch
 
 from moefp8 import kernels
 from moefp8.cli.devices import choose_device, describe_path
+from moefp8.cli.gemm_report import report
 from moefp8.cli.selftest import self_test
+from moefp8.kernels import blackwell_choice, launch, support
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,8 +36,21 @@ def run(args: argparse.Namespace) -> int:
 
         passed = check_layer(args, device)
     else:
+        # First, since a trap in the self-test would end this process's GPU work.
+        blackwell_passed = _check_blackwell(device)
         print("Self-test:")
         passed = self_test(device)
+        if passed and not blackwell_passed:
+            raise RuntimeError(f"the Blackwell loop FAILED: leave {support.SWITCH} unset")
     if not passed:
         raise RuntimeError("the check FAILED: do not trust moefp8's results on this machine")
     return 0
+
+
+def _check_blackwell(device: torch.device) -> bool:
+    """On a card that can run the Blackwell loop, test all of it, whether or not it is selected."""
+    if kernels.why_not(device) or "blackwell" not in support.LOOPS[support.path(device).arch]:
+        return True
+    print("The Blackwell loop's authors have no such card. Please send them all of this report.")
+    outs = launch.FLOAT_NAMES.values()
+    return report([spec for out in outs for spec in blackwell_choice.variants(out)], device)

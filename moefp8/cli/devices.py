@@ -3,6 +3,9 @@
 import torch
 
 from moefp8 import kernels
+from moefp8.kernels import support
+
+LOOP_NAMES = {"hopper": "Hopper", "portable": "portable", "blackwell": "Blackwell"}
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -24,4 +27,5 @@ def choose_device_map(name: str | None) -> str | torch.device:
 def describe_path(device: torch.device) -> str:
     if reason := kernels.why_not(device):
         return f"PyTorch, which is slow, because {reason}"
-    return f"Hopper kernels on {torch.cuda.get_device_name(device)}"
+    loop = LOOP_NAMES[support.path(device).loop]
+    return f"{loop} kernels on {torch.cuda.get_device_name(device)}"

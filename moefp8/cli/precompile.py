@@ -8,9 +8,11 @@ from tqdm.auto import tqdm
 from moefp8 import checks, kernels
 from moefp8.hf.experts import find_experts
 from moefp8.hf.source import Source, skeleton
+from moefp8.kernels import support
 
 
 def run(args: argparse.Namespace) -> int:
+    loop = support.loop_for(args.arch)
     source = Source(args.model, {"revision": args.revision})
     config = source.config()[0]
     dtype = getattr(torch, args.dtype) if args.dtype else config.dtype
@@ -18,9 +20,9 @@ def run(args: argparse.Namespace) -> int:
         dtype = torch.bfloat16
     specs = kernels.router_specs()
     for form in find_experts(skeleton(config)).values():
-        specs += kernels.expert_specs(form.inter, dtype, fused=form.fused)
+        specs += kernels.expert_specs(form.inter, dtype, form.fused, loop)
     if source.quantization():  # attention and dense layers may be FP8 too
-        specs += kernels.linear_specs(dtype)
+        specs += kernels.linear_specs(dtype, loop)
     specs = list(dict.fromkeys(specs))
 
     with tqdm(desc="Compiling", total=len(specs), unit="kernel") as bar:
