@@ -7,12 +7,12 @@ H100's memory rate.
 
 import functools
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
-from moefp8.kernels.spec import MMA_ROWS, WIDE, Float, GemmSpec, Loop, PortableSpec, Share
+from moefp8.kernels import blackwell_choice
+from moefp8.kernels.spec import MMA_ROWS, WIDE, Float, GemmSpec, Loop, Out, PortableSpec, Share
 
-Out = Float | Literal["swiglu"]
 NARROW = (8, 16, 32, 64)
 SAMPLES = (-1.28, -0.52, 0.0, 0.52, 1.28)  # the middles of a normal distribution's fifths
 SMALL_RESULT = 20e6  # bytes that can stay in L2 until the next kernel reads them
@@ -72,6 +72,8 @@ def unfused(tile_m: int, loop: Loop = "hopper") -> GemmSpec:
 
 @functools.cache
 def _tiles(out: Out, gather: bool, share: Share, loop: Loop) -> list[GemmSpec]:
+    if loop == "blackwell" and not gather:
+        return [*blackwell_choice.variants(out)]
     widths = (256,) if out == "swiglu" else (64, 128, 256)
     if loop != "hopper":
         return [portable(m, n, out, gather) for m in NARROW for n in widths]
@@ -136,6 +138,8 @@ def estimate(spec: GemmSpec, shape: Shape, sms: int, costs: Costs = COSTS) -> fl
 def _options(shape: Shape, out: Out, gather: bool, loop: Loop) -> list[GemmSpec]:
     """The tiles worth comparing, with the multicast that suits the shape."""
     _, _, typical, _, tall = _heights(shape)
+    if loop == "blackwell" and not gather:
+        return [blackwell_choice.pick(tall, shape.n, out)]
     streaming = shape.experts > 1 and _active(shape) * shape.n * shape.k > LARGE_WEIGHTS
     # Sharing weights spares a second read from memory where an expert has a second tile of rows.
     rereads = streaming and tall > WIDE and typical < 2.25 * WIDE
@@ -164,12 +168,16 @@ def choose(
     spec = max(close, key=lambda spec: (spec.tile_n, -times[spec]))
     counted = shape.experts > 1 and best > costs.counter
     small = shape.rows * shape.n * (1 if spec.swiglu else 2) < SMALL_RESULT
-    streamed = _heights(shape)[-1] <= spec.tile_m * spec.cluster and (small or gather)
+    readers = 2 if spec.share == "weights" else 1
+    streamed = _heights(shape)[-1] <= spec.tile_m * readers and (small or gather)
     return Choice(spec, sms - sms % spec.cluster, counted, streamed)
 
 
 def choose_labelled(shape: Shape, out: Float, sms: int, loop: Loop = "hopper") -> Choice:
     """The host cannot tell padding from rows here, and a tile must be a label's 128 rows."""
+    if loop == "blackwell":
+        tall = blackwell_choice.pick(WIDE, shape.n, out)
+        return Choice(tall, sms - sms % tall.cluster, counted=True, streamed=False)
     specs = [
         wide(n, "none", out) if loop == "hopper" else portable(MMA_ROWS, n, out) for n in (256, 128)
     ]

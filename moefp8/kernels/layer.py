@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
-from moefp8.kernels import cache, heuristics, launch, memory, support
+from moefp8.kernels import cache, first_use, heuristics, launch, memory, support
 from moefp8.kernels.arguments import CONTIGUOUS, Combine, Matrix, Problem, Routing, Rows, Sort
 from moefp8.kernels.cache import Kernel
 from moefp8.kernels.heuristics import Choice
@@ -130,6 +130,7 @@ def _plan(
     dtype, sms = launch.FLOAT_NAMES[x_type], launch.multiprocessors(device)
     arch, loop = support.path(device)
     first, second = choices or heuristics.choose_layer(*sizes, sms, loop)
+    first_use.check(second.spec, device)
     slots = sizes.tokens * sizes.top_k
     slices = 1 if slots <= 2 * SLICE else min(MAX_SLICES, ceil_div(slots, SLICE))
     parts = (round_up(size, 256) for size in _scratch(sizes, slices, first.spec.swiglu))

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from moefp8.constants import SCALE_BLOCK, round_up
 
 Float = Literal["bfloat16", "float16", "float32"]
+Out = Float | Literal["swiglu"]  # "swiglu" activates and requantises to FP8
 Share = Literal["none", "weights", "activations"]
 Loop = Literal["hopper", "portable", "blackwell"]
 
@@ -34,7 +35,7 @@ class GemmSpec:
     tile_m: int  # tokens; under WIDE the operands are swapped, so that tokens take the narrow side
     tile_n: int  # weight rows
     share: Share = "none"  # the operand that a two-block cluster prefers to multicast
-    out: Float | Literal["swiglu"] = "bfloat16"  # "swiglu" activates and requantises to FP8
+    out: Out = "bfloat16"
     gather: bool = False  # token rows come through a list of indices, not by TMA
     depth: int = 1  # scale blocks of K in one stage
     max_stages: int = 8
@@ -62,6 +63,16 @@ class GemmSpec:
     @cached_property
     def cluster(self) -> int:
         return 1 if self.share == "none" else 2
+
+    @cached_property
+    def collective(self) -> bool:
+        """Whether a cluster's blocks make one MMA together, in place of multicasting."""
+        return False
+
+    @property
+    def held_tokens(self) -> int:
+        """Of a tile, those in one block's shared memory."""
+        return self.tile_m // 2 if self.collective else self.tile_m
 
     @property
     def takes_labels(self) -> bool:

@@ -95,7 +95,7 @@ def _tensor_map(address: Any, size: int, shape: list, strides: list, box: tuple)
     )
 
 
-def _tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[Any]:
+def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[Any]:
     """For a, b, a slab of the result and a row of it. One that goes unused repeats b's."""
     groups = select_(problem.layout == MASKED, problem.experts, Int32(1))
     box = weight_loader.weight_box(spec)
@@ -120,7 +120,7 @@ def launch(
     if cutlass.const_expr(spec.loop == "portable"):
         kernel = portable_gemm(spec, problem, a, b, out)
     else:
-        kernel = gemm(spec, problem, a, b, out, *_tensor_maps(spec, problem, a, b, out))
+        kernel = gemm(spec, problem, a, b, out, *tensor_maps(spec, problem, a, b, out))
     kernel.launch(
         grid=(problem.blocks, 1, 1),
         block=((spec.math_groups + 1) * WARPGROUP, 1, 1),

@@ -49,7 +49,7 @@ def load_box(
     turn: Int32,
 ) -> None:
     """The blocks of a cluster take turns at the boxes that both need."""
-    if cutlass.const_expr(spec.cluster == 1):
+    if cutlass.const_expr(spec.cluster == 1 or spec.collective):
         ptx.tma_load(target, full, tensor_map, at, policy, both=False)
     elif shared:
         if (turn & 1) == cute.arch.block_idx_in_cluster():

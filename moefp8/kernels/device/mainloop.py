@@ -31,7 +31,7 @@ ROW = SCALE_BLOCK // 16  # one operand row, in a descriptor's units
 def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int32) -> None:
     group = warp // 4
     index, phase = Int32(0), Int32(0)
-    tile = _next_tile(spec, index, phase)
+    tile = pipeline.next_tile(spec, index, phase)
     while tile.expert >= 0:
         if cutlass.const_expr(spec.swapped):
             part = _swapped_part(spec, warp)
@@ -51,15 +51,9 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int
                 ptx.wait(stage.full, phase)
                 pipeline.release(spec, stage)
                 index, phase = pipeline.advance(spec, index, phase)
-        tile = _next_tile(spec, index, phase)
+        tile = pipeline.next_tile(spec, index, phase)
     if cutlass.const_expr(not spec.swapped):
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores
-
-
-def _next_tile(spec: GemmSpec, index: Int32, phase: Int32) -> Tile:
-    stage = pipeline.stage(spec, index)
-    ptx.wait(stage.full, phase)
-    return pipeline.read_tile(stage.tile)
 
 
 def _values(accumulator: Any) -> list[Float32]:

@@ -102,6 +102,12 @@ def advance(spec: GemmSpec, index: Int32, phase: Int32) -> tuple[Int32, Int32]:
     return select_(wraps, Int32(0), index + 1), phase ^ Int32(wraps)
 
 
+def next_tile(spec: GemmSpec, index: Int32, phase: Int32) -> Tile:
+    first = stage(spec, index)
+    ptx.wait(first.full, phase)
+    return read_tile(first.tile)
+
+
 def release(spec: GemmSpec, read: Stage) -> None:
     """One arrival from this math warp at each block of the cluster."""
     lane = cute.arch.lane_idx()

@@ -8,6 +8,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
 ARCH: ContextVar[str] = ContextVar("ARCH")  # that is being compiled for
+PATIENCE: ContextVar[int | None] = ContextVar("PATIENCE", default=None)  # of a wait, in nanoseconds
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2 policies
 
@@ -132,11 +133,19 @@ def barrier_init(barrier: Int32, arrivals: Any, where: Any) -> None:
 
 
 def wait(barrier: Int32, phase: Any) -> None:
-    """Until the phase of this parity has completed."""
+    """Until the phase of this parity has completed. It traps if a PATIENCE runs out."""
     attempt = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
     if is_ada():
         attempt = attempt.replace("try", "test") + " @!done nanosleep.u32 20;"
-    asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", barrier, phase)
+    loop = f"AGAIN: {attempt} @!done bra AGAIN;"
+    if patience := PATIENCE.get():
+        loop = (
+            f".reg .b64 start, spent; {attempt} @done bra DONE; mov.u64 start, %globaltimer; "
+            f"AGAIN: {attempt} @done bra DONE; mov.u64 spent, %globaltimer; "
+            f"sub.s64 spent, spent, start; setp.gt.s64 done, spent, {patience}; "
+            "@!done bra AGAIN; trap; DONE:"
+        )
+    asm(f"{{ .reg .pred done; {loop} }}", barrier, phase)
 
 
 def arrive(barrier: Int32, where: Any = None) -> None:

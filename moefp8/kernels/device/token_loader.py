@@ -19,7 +19,7 @@ TOKEN_THREADS = TOKEN_WARPS * WARP
 
 def token_box(spec: GemmSpec) -> tuple[int, ...]:
     """In [K, row, group]."""
-    return SCALE_BLOCK, min(spec.tile_m, MMA_ROWS), 1
+    return SCALE_BLOCK, min(spec.held_tokens, MMA_ROWS), 1
 
 
 @cute.jit
@@ -72,7 +72,10 @@ def _load_token_boxes(
 ) -> None:
     """A box may run into the next expert's rows. That is harmless: they are never stored."""
     box_rows = token_box(spec)[1]
-    boxes = spec.tile_m // box_rows
+    boxes = spec.held_tokens // box_rows
+    if cutlass.const_expr(spec.collective):  # each block loads its half, real or not
+        first = tile.row + cute.arch.block_idx_in_cluster() * spec.held_tokens
+        tile = Tile(tile.expert, first, tile.column, Int32(spec.held_tokens), tile.shared)
     needed = ceil_div(tile.rows, box_rows)
     ptx.arrive_expecting(stage.full, needed * spec.depth * box_rows * SCALE_BLOCK)
     for i in cutlass.range_constexpr(spec.depth * boxes):
