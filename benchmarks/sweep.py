@@ -75,7 +75,7 @@ def measure(case: Case, sms: int) -> dict:
     sizes = (rows * (1 + spread * (2 * torch.rand(groups) - 1))).round().int()
     total = int(sizes.sum())
     lead = (groups, 2 * rows) if layout == "masked" else (total,)
-    sets = min(24, max(2, ceil_div(int(L2_BUSTING_BYTES), groups * n * k)))
+    sets = max(2, ceil_div(int(L2_BUSTING_BYTES), groups * n * k))
     weights = weight_bytes()[: sets * groups * n * k].view(sets, groups, n, k)
     scales = torch.rand(groups, n // BLOCK, k // BLOCK, device="cuda") + 0.5
     a, out = activations(lead, k), torch.empty(*lead, n, dtype=torch.bfloat16, device="cuda")

@@ -33,7 +33,11 @@ def blackwell_gemm(
 ) -> None:
     warp = cute.arch.warp_idx()
     if warp == 0:
-        blackwell_loop.initialise(spec, cute.arch.lane_idx())
+        with cute.arch.elect_one():
+            blackwell_loop.initialise(spec)
+    elif warp == 1:
+        ptx.prefetch_map(ptx.map_address(b_map))
+        ptx.prefetch_map(ptx.map_address(a_map))
     _meet(spec)  # the barriers exist, and so does the block that shares the allocation
     if warp == MMA_WARP:
         tcgen05.allocate(blackwell_loop.address_slot(spec), spec.tensor_columns, spec.cluster)

@@ -63,12 +63,15 @@ def address_slot(spec: BlackwellSpec) -> Int32:
     return _barrier(spec, MOST_STAGES + 2 * BUFFERS)
 
 
-def initialise(spec: BlackwellSpec, lane: Int32) -> None:
-    counts, buffer = tensor_arrivals(spec), buffer_of(spec, lane)
-    ptx.barrier_init(peer_full(spec, lane), counts.peer_full, lane < spec.stages)
-    ptx.barrier_init(buffer.full, counts.buffer_full, lane < BUFFERS)
-    ptx.barrier_init(buffer.empty, counts.buffer_empty, lane < BUFFERS)
-    pipeline.initialise(spec, lane)  # last, so that its fence covers these barriers too
+def initialise(spec: BlackwellSpec) -> None:
+    """By one lane."""
+    counts = tensor_arrivals(spec)
+    for index in range(spec.stages):
+        ptx.barrier_init(peer_full(spec, Int32(index)), counts.peer_full)
+    for buffer in (buffer_of(spec, Int32(turn)) for turn in range(BUFFERS)):
+        ptx.barrier_init(buffer.full, counts.buffer_full)
+        ptx.barrier_init(buffer.empty, counts.buffer_empty)
+    pipeline.initialise(spec)  # last, so that its fence covers these barriers too
 
 
 @cute.jit

@@ -13,6 +13,7 @@ from moefp8.kernels.device.numerics import SIZE
 from moefp8.kernels.spec import WARP, WARPGROUP, GemmSpec
 
 Map: TypeAlias = GridConstant[tma.TensorMap]
+PREFETCH_WARPS = 8
 _BY_SIZE = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 
 
@@ -29,6 +30,9 @@ def gemm(
     row_map: Map,
 ) -> None:
     maps = ptx.map_address(a_map), ptx.map_address(b_map)
+    if cute.arch.warp_idx() == 1:
+        ptx.prefetch_map(maps[1])
+        ptx.prefetch_map(maps[0])
     output = Output(out, ptx.map_address(slab_map), ptx.map_address(row_map))
     _take_roles(spec, problem, a, b, output, maps)
 
@@ -48,7 +52,12 @@ def _take_roles(
     math_warps = spec.math_groups * WARPGROUP // WARP
     producer_registers = 56 if spec.gather else 40
     if warp == 0:
-        pipeline.initialise(spec, cute.arch.lane_idx())
+        if ptx.is_one_lane():
+            pipeline.initialise(spec)
+    elif cutlass.const_expr(spec.swapped and not spec.gather):  # noqa: SIM102
+        if (warp >= 2) & (warp < 2 + PREFETCH_WARPS):
+            thread = cute.arch.thread_idx()[0] - 2 * WARP
+            weight_loader.prefetch_first_tile(spec, problem, b, thread)
     _sync_cluster(spec)  # no barrier is used, from either block, before it exists
 
     if warp < math_warps:

@@ -9,7 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute, select_
 
-from moefp8.constants import SCALE_BLOCK, blocks, ceil_div
+from moefp8.constants import SCALE_BLOCK, ceil_div
 from moefp8.kernels.arguments import MASKED
 from moefp8.kernels.device import ptx
 from moefp8.kernels.device.pipeline import CHUNK, CHUNKS, Tile, swizzled
@@ -29,7 +29,7 @@ def when_to_ask(count: Int32) -> Int32:
 
 
 def within_k(spec: GemmSpec, problem: Any, step: Int32, d: Any) -> Any:
-    return spec.depth == 1 or step * spec.depth + d < blocks(problem.k)
+    return spec.depth == 1 or (step * spec.depth + d) * SCALE_BLOCK < problem.k
 
 
 def group_of(problem: Any, tile: Tile) -> Int32:

@@ -75,8 +75,8 @@ def _wide_tile(
     accumulator.fill(0.0)
     scratch = cute.make_rmem_tensor(PASS // 2, Float32)
     first = _first_stage(spec, part)
-    # Unrolled, the next stage's wait and descriptors hide among this one's additions.
-    for _step in cutlass.range(steps(spec, problem), unroll=4):
+    # Unrolling saves two passes 2% of their cycles, and costs one pass 5%.
+    for _step in cutlass.range(steps(spec, problem), unroll=4 if passes == 2 else 1):
         _wide_step(spec, accumulator, scratch, _moved(spec, first, index), phase)
         index, phase = pipeline.advance(spec, index, phase)
     if cutlass.const_expr(spec.swiglu):

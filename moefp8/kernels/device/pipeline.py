@@ -87,12 +87,15 @@ def mailbox(spec: GemmSpec) -> Mailbox:
     return Mailbox(end - 32, end - 16, end - 8)
 
 
-def initialise(spec: GemmSpec, thread: Int32) -> None:
-    counts, own, mail = arrivals(spec), stage(spec, thread), mailbox(spec)
-    ptx.barrier_init(own.full, counts.stage_full, thread < spec.stages)
-    ptx.barrier_init(own.empty, counts.stage_empty, thread < spec.stages)
-    ptx.barrier_init(mail.full, counts.mail_full, thread == 0)
-    ptx.barrier_init(mail.empty, counts.mail_empty, thread == 0)
+def initialise(spec: GemmSpec) -> None:
+    """By one lane: the instruction takes one address at a time, and a loop over lanes is slow."""
+    counts, mail = arrivals(spec), mailbox(spec)
+    barriers = [(mail.full, counts.mail_full), (mail.empty, counts.mail_empty)]
+    for index in range(spec.stages):
+        own = stage(spec, index)
+        barriers += [(own.full, counts.stage_full), (own.empty, counts.stage_empty)]
+    for barrier, count in barriers:
+        ptx.barrier_init(barrier, count)
     if not ptx.is_ada():
         cute.arch.mbarrier_init_fence()
 

@@ -107,6 +107,14 @@ def pinned(value: Int32) -> Int32:
     return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
 
 
+def is_one_lane() -> Boolean:
+    """True for one lane of the warp, in a way that the assembler can tell."""
+    if is_ada():
+        return cute.arch.lane_idx() == 0
+    text = "{ .reg .pred one; elect.sync _|one, -1; selp.b32 $0, 1, 0, one; }"
+    return asm(text, outputs=[Int32]) != 0
+
+
 def transposed(word: Int32) -> Int32:
     """A warp's 8 x 8 fragment of 16-bit values."""
     return asm("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", word, outputs=[Int32])
@@ -128,8 +136,8 @@ def start_next_kernel() -> None:
 # Barriers in shared memory
 
 
-def barrier_init(barrier: Int32, arrivals: Any, where: Any) -> None:
-    asm("mbarrier.init.shared.b64 [$0], $1;", barrier, arrivals, where=where)
+def barrier_init(barrier: Int32, arrivals: Any) -> None:
+    asm("mbarrier.init.shared.b64 [$0], $1;", barrier, arrivals)
 
 
 def wait(barrier: Int32, phase: Any) -> None:
@@ -209,13 +217,8 @@ def prefetch(address: Int64, size: Any, where: Any) -> None:
         asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size, where=where)
 
 
-def prefetch_word(address: Int64, where: Any) -> None:
+def prefetch_line(address: Int64, where: Any) -> None:
     asm("prefetch.global.L2 [$0];", address, where=where)
-
-
-def prefetch_box(tensor_map: Int64, at: Sequence[Any], policy: Int64) -> None:
-    instruction = f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global.L2::cache_hint"
-    asm(f"{instruction} [$0, {_operands(2, len(at))}], $1;", tensor_map, policy, *at)
 
 
 def map_address(tensor_map: Any) -> Int64:

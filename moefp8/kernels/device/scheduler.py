@@ -7,7 +7,7 @@ which balances tiles of unequal cost and keeps neighbouring tiles close in time,
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute, select_
+from cutlass import Constexpr, Int32, Int64, Uint32, cute, select_
 
 from moefp8.kernels import tiles
 from moefp8.kernels.arguments import CONTIGUOUS, DENSE, LABELLED, Problem
@@ -19,8 +19,32 @@ from moefp8.kernels.spec import WARP, GemmSpec
 EXPERTS_PER_LANE = 8
 
 
+def is_one_row(spec: GemmSpec, problem: Any) -> Any:
+    """A dense GEMM with one row of tiles is over in microseconds, and needs no scheduler."""
+    if spec.cluster > 1 or spec.gather or not spec.swapped:
+        return False
+    return (problem.layout == DENSE) & (problem.m <= spec.tile_m)
+
+
+@cute.jit
+def next_tile(spec: Constexpr[GemmSpec], problem: Problem, turn: Int32) -> Tile:
+    """For a loader warp: its block's tile number `turn`."""
+    column = (cute.arch.block_idx()[0] + turn * problem.blocks) * spec.columns
+    expert = select_(column < problem.n, Int32(0), Int32(-1))
+    tile = Tile(expert, Int32(0), column, problem.m, Int32(tiles.ALONE))
+    if not is_one_row(spec, problem):
+        tile = pipeline.collect(spec, turn & 1)
+    return tile
+
+
 @cute.jit
 def schedule(spec: Constexpr[GemmSpec], problem: Problem) -> None:
+    if not is_one_row(spec, problem):
+        _post_tiles(spec, problem)
+
+
+@cute.jit
+def _post_tiles(spec: Constexpr[GemmSpec], problem: Problem) -> None:
     if (problem.early == 0) & ((problem.layout != DENSE) | (problem.counter != 0)):
         ptx.wait_for_previous_kernel()
     item = cute.arch.block_idx()[0] // spec.cluster
@@ -35,7 +59,7 @@ def schedule(spec: Constexpr[GemmSpec], problem: Problem) -> None:
 def _walk_rows(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> None:
     """All rows form one grid of tiles."""
     phase = Int32(0)
-    while item < tiles.items(spec, problem.m, problem.n):
+    while item < _items(spec, problem, problem.m):
         tile = _tile(spec, problem, Int32(0), Int32(0), problem.m, item)
         if cutlass.const_expr(spec.takes_labels):  # noqa: SIM102
             if problem.layout == LABELLED:
@@ -54,7 +78,7 @@ def _walk_experts(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> N
         own = Int32(0)
         for i in cutlass.range_constexpr(EXPERTS_PER_LANE):
             rows = _span(problem, window + lane * EXPERTS_PER_LANE + i)[1]
-            own += tiles.items(spec, rows, problem.n)
+            own += _items(spec, problem, rows)
         lane_end = passed + running_sum(own)
         passed = cute.arch.shuffle_sync(lane_end, WARP - 1)
         while item < passed:
@@ -62,7 +86,7 @@ def _walk_experts(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> N
             rest = item - cute.arch.shuffle_sync(lane_end - own, owner)
             first_expert = window + owner * EXPERTS_PER_LANE
             start, rows = _span(problem, first_expert + lane % EXPERTS_PER_LANE)
-            count = tiles.items(spec, rows, problem.n)
+            count = _items(spec, problem, rows)
             end = running_sum(count, EXPERTS_PER_LANE)
             which = count_lanes((lane < EXPERTS_PER_LANE) & (end <= rest))
             start = cute.arch.shuffle_sync(start, which)
@@ -84,10 +108,17 @@ def _span(problem: Any, expert: Int32) -> tuple[Int32, Int32]:
     return start, cutlass.min(cutlass.max(end, start), problem.m) - start
 
 
+def _items(spec: GemmSpec, problem: Any, rows: Int32) -> Int32:
+    """Unsigned here and below, because dividing signed integers takes more steps."""
+    return Int32(tiles.items(spec, Uint32(rows), Uint32(problem.n)))
+
+
 def _tile(spec: GemmSpec, problem: Any, expert: Any, start: Any, rows: Any, item: Any) -> Tile:
     """Even lanes get the tile of the cluster's first block, and odd lanes that of the second."""
-    place = tiles.place(spec, rows, problem.n, item, cute.arch.lane_idx() % spec.cluster)
-    return Tile(expert, start + place.row, place.column, place.rows, Int32(place.shared))
+    rank = cute.arch.lane_idx() & (spec.cluster - 1)
+    place = tiles.place(spec, *map(Uint32, (rows, problem.n, item, rank)))
+    row, rows, column, shared = map(Int32, place)
+    return Tile(expert, start + row, column, rows, shared)
 
 
 def _apply_labels(spec: GemmSpec, problem: Any, tile: Tile) -> Tile:

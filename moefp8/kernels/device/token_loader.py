@@ -7,7 +7,7 @@ from cutlass import Constexpr, Int32, Int64, cute, select_
 
 from moefp8.constants import SCALE_BLOCK, ceil_div
 from moefp8.kernels.arguments import Matrix, Problem
-from moefp8.kernels.device import pipeline, ptx
+from moefp8.kernels.device import pipeline, ptx, scheduler
 from moefp8.kernels.device.loaders import copy_box, group_of, load_box, steps, when_to_ask, within_k
 from moefp8.kernels.device.pipeline import CHUNK, CHUNKS, Stage, Tile
 from moefp8.kernels.protocol import TOKEN_WARPS
@@ -30,15 +30,13 @@ def load_tokens(
     thread = warp * WARP + lane
     count = steps(spec, problem)
     asking = when_to_ask(count)
-    if cutlass.const_expr(not spec.gather and spec.loop != "portable"):
-        ptx.prefetch_map(a_map)
     # Every result depends on these warps, so nothing is written before the previous kernel has
     # ended. And the next kernel, which starts only now, may rely on all before this one.
     ptx.wait_for_previous_kernel()
     ptx.start_next_kernel()
 
-    index, phase, mail_phase = Int32(0), Int32(1), Int32(0)
-    tile = pipeline.collect(spec, mail_phase)
+    index, phase, turn = Int32(0), Int32(1), Int32(0)
+    tile = scheduler.next_tile(spec, problem, turn)
     while tile.expert >= 0:
         scales = _scale_rows(spec, problem, a, tile, thread)
         offsets = _gathered_rows(spec, problem, a, tile, thread)
@@ -56,8 +54,8 @@ def load_tokens(
             _copy_token_scales(spec, problem, a, tile, stage, step, thread, scales)
             ptx.arrive_after_copies(stage.full)
             index, phase = pipeline.advance(spec, index, phase)
-        mail_phase ^= 1
-        tile = pipeline.collect(spec, mail_phase)
+        turn += 1
+        tile = scheduler.next_tile(spec, problem, turn)
 
     last = pipeline.stage(spec, index)
     ptx.wait(last.empty, phase)

@@ -3,18 +3,17 @@
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute, select_
+from cutlass import Constexpr, Int32, Int64, Uint32, cute, select_
 
 from moefp8.constants import SCALE_BLOCK, blocks
-from moefp8.kernels.arguments import DENSE, Matrix, Problem
-from moefp8.kernels.device import pipeline, ptx
+from moefp8.kernels.arguments import Matrix, Problem
+from moefp8.kernels.device import pipeline, ptx, scheduler
 from moefp8.kernels.device.loaders import copy_box, load_box, steps, when_to_ask, within_k
 from moefp8.kernels.device.pipeline import Stage, Tile
 from moefp8.kernels.protocol import weight_scale_lanes
 from moefp8.kernels.spec import MMA_ROWS, WARP, GemmSpec
 from moefp8.kernels.tiles import SHARED_WEIGHTS
 
-AHEAD = 2  # stages of a dense GEMM's weights that are prefetched
 PREFETCH = 2048  # bytes for each lane: over the grid, what memory delivers while the sort runs
 
 
@@ -37,6 +36,17 @@ def prefetch_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix) -> 
         ptx.prefetch(b.address + expert * b.group_stride + start, PREFETCH, exists)
 
 
+def prefetch_first_tile(spec: GemmSpec, problem: Any, b: Any, thread: Int32) -> None:
+    """A line for each thread, so that memory is busy while the pipeline starts.
+
+    The previous kernel may still write the weights. That is safe, because L2 sees its writes.
+    """
+    row = cute.arch.block_idx()[0] * spec.tile_n + (thread & (spec.tile_n - 1))
+    k = Int32(Uint32(thread) // spec.tile_n) * SCALE_BLOCK
+    exists = scheduler.is_one_row(spec, problem) & (row < problem.n) & (k < problem.k)
+    ptx.prefetch_line(b.address + row * b.row_stride + k, exists)
+
+
 def _weight_boxes(spec: GemmSpec, tile: Tile, step: Any) -> list[tuple]:
     """Where a stage's boxes start, in the order that they lie in it."""
     _, rows, halves, _ = weight_box(spec)
@@ -52,26 +62,10 @@ def _weight_scales(spec: GemmSpec, problem: Any, b: Any, tile: Tile) -> tuple[In
 
     Even lanes copy the scale of the tile's first 128 rows; odd lanes that of the rest.
     """
-    lane, n_blocks = cute.arch.lane_idx(), blocks(problem.n)
-    row = tile.column // SCALE_BLOCK + lane % 2 * (n_blocks if spec.swiglu else 1)
+    lane, n_blocks = cute.arch.lane_idx(), Int32(blocks(Uint32(problem.n)))
+    row = Int32(Uint32(tile.column) // SCALE_BLOCK) + lane % 2 * (n_blocks if spec.swiglu else 1)
     address = b.scales + tile.expert * b.scale_group_stride + row * b.scale_row_stride
     return address + lane // 2 * b.scale_block_stride, row < n_blocks * (1 + spec.swiglu)
-
-
-@cute.jit
-def _prefetch_first_tile(
-    spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: Int64, tile: Tile, policy: Int64
-) -> None:
-    """A dense GEMM knows its tile before the previous kernel ends. That kernel may still write the
-    weights, so they go only as far as L2, which sees such writes."""
-    if (problem.layout == DENSE) & (tile.expert >= 0):
-        scales, has_row = _weight_scales(spec, problem, b, tile)
-        ptx.prefetch_word(scales, has_row & (cute.arch.lane_idx() // 2 < blocks(problem.k)))
-        with cute.arch.elect_one():
-            for step in cutlass.range(cutlass.min(steps(spec, problem), AHEAD), unroll=1):
-                boxes = _weight_boxes(spec, tile, step)
-                for i in cutlass.range_constexpr(len(boxes)):
-                    ptx.prefetch_box(b_map, boxes[i], policy)
 
 
 def _load_weight_boxes(
@@ -109,14 +103,10 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: 
     policy = select_(problem.streamed != 0, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL))
     count = steps(spec, problem)
     asking = when_to_ask(count)
-    if cutlass.const_expr(spec.loop != "portable"):
-        ptx.prefetch_map(b_map)
 
-    index, phase, mail_phase = Int32(0), Int32(1), Int32(0)
-    tile = pipeline.collect(spec, mail_phase)
+    index, phase, turn = Int32(0), Int32(1), Int32(0)
+    tile = scheduler.next_tile(spec, problem, turn)
     if problem.early == 0:
-        if cutlass.const_expr(spec.loop != "portable" and not spec.gather):
-            _prefetch_first_tile(spec, problem, b, b_map, tile, policy)
         ptx.wait_for_previous_kernel()
     while tile.expert >= 0:
         scales, has_row = _weight_scales(spec, problem, b, tile)
@@ -134,8 +124,8 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: 
             scales = ptx.stepped(scales, spec.depth * b.scale_block_stride)
             ptx.arrive_after_copies(stage.full, copies_scale)
             index, phase = pipeline.advance(spec, index, phase)
-        mail_phase ^= 1
-        tile = pipeline.collect(spec, mail_phase)
+        turn += 1
+        tile = scheduler.next_tile(spec, problem, turn)
 
     last = pipeline.stage(spec, index)
     ptx.wait(last.empty, phase)
