@@ -6,6 +6,7 @@
     python benchmarks/whole_model.py --mixtral       # all of Mixtral-8x7B in FP8, on one card
 
 BF16 runs with each `experts_implementation` that works, and the fastest at each size counts.
+FP8 runs with the model's own routers, and then again after `replace_routers`.
 """
 
 import argparse
@@ -173,7 +174,7 @@ def attempt(label: str, measure: Callable[[], float], tokens: int | None) -> flo
         text = f"{result * 1e3:9.3f} ms" + (f" {tokens / result:10,.1f} tokens/s" if tokens else "")
     except Exception as error:
         text = f"does not run: {summary(error)}"
-    print(f"{label:<52} {text}  [{time.perf_counter() - start:.0f} s]", flush=True)
+    print(f"{label:<56} {text}  [{time.perf_counter() - start:.0f} s]", flush=True)
     return result
 
 
@@ -200,6 +201,7 @@ def compare(args: argparse.Namespace, device: torch.device) -> bool:
         cases[f"prompt of {args.prompt}, eager"] = read, args.prompt
     if "eager" in args.parts:
         cases["decode (eager), batch 1"] = functools.partial(eager_decode, steps=args.steps), 1
+    routed = list(cases)  # the experts' host time does not include the router
     if "host" in args.parts:
         cases["host time of the experts, 1 token"] = host_time, None
 
@@ -211,15 +213,20 @@ def compare(args: argparse.Namespace, device: torch.device) -> bool:
     use(model, "grouped_mm")
     torch.compiler.reset()
     gc.collect()
+
+    def time_fp8(label: str, case: str) -> bool:
+        measure, tokens = cases[case]
+        ours = attempt(f"{case}: {label}", functools.partial(measure, model, None), tokens)
+        if not ours or not (theirs := best[case]):
+            return False
+        print(f"  => {label}: {theirs[0] / ours:.2f}x as fast as BF16 with {theirs[1]}", flush=True)
+        return True
+
     moefp8.replace_experts(model)
-    complete = True
-    for case, (measure, tokens) in cases.items():
-        ours = attempt(f"{case}: FP8", functools.partial(measure, model, None), tokens)
-        if ours and (theirs := best[case]):
-            print(f"  => {theirs[0] / ours:.2f}x as fast as BF16 with {theirs[1]}", flush=True)
-        else:
-            complete = False
-    return complete
+    complete = [time_fp8("FP8", case) for case in cases]
+    moefp8.replace_routers(model)
+    complete += [time_fp8("FP8 + replace_routers", case) for case in routed]
+    return all(complete)
 
 
 def mixtral(args: argparse.Namespace, device: torch.device) -> bool:

@@ -26,6 +26,7 @@ def main() -> None:
         print("There is no GPU, and transformers compiles only on one: both runs will be eager.")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = moefp8.from_pretrained(args.model, device_map=device)
+    moefp8.replace_routers(model)  # one kernel for each router's softmax, top-k and division
     chat = [{"role": "user", "content": args.prompt}]
     inputs = tokenizer.apply_chat_template(
         chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"

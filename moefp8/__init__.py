@@ -9,7 +9,13 @@ from moefp8.quant import FP8Tensor, quantize, quantize_weight
 from moefp8.routing import route
 
 if TYPE_CHECKING:
-    from moefp8.hf import FP8ExpertsConfig, convert, from_pretrained, replace_experts
+    from moefp8.hf import (
+        FP8ExpertsConfig,
+        convert,
+        from_pretrained,
+        replace_experts,
+        replace_routers,
+    )
 
 __all__ = [
     "ExpertParallel",
@@ -27,6 +33,7 @@ __all__ = [
     "quantize",
     "quantize_weight",
     "replace_experts",
+    "replace_routers",
     "route",
 ]
 

@@ -32,13 +32,16 @@ def fresh_compiler():
     counters.clear()
 
 
+@pytest.mark.parametrize("routers", [False, True])
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3"])
-def test_decoding_is_one_graph_with_the_eager_result(family, tmp_path):
+def test_decoding_is_one_graph_with_the_eager_result(family, routers, tmp_path):
     if family == "deepseek_v3":  # with FP8Linear too
         moefp8.convert(saved_model(tmp_path / "bf16", family), tmp_path / "fp8", linears=True)
         model = moefp8.from_pretrained(tmp_path / "fp8")
     else:
         model = moefp8.replace_experts(tiny_model(family))
+    if routers:
+        moefp8.replace_routers(model)
     graphs = []
 
     def backend(graph, inputs):
@@ -52,14 +55,18 @@ def test_decoding_is_one_graph_with_the_eager_result(family, tmp_path):
     # transformers' sliding-window cache counts in Python, which takes a second, general graph.
     assert 1 <= len(graphs) <= 1 + (family == "gpt_oss")
     assert all("moefp8" in graph for graph in graphs)
+    assert all(("moefp8.route." in graph) == routers for graph in graphs)
     assert torch.equal(compiled, eager)
 
 
 @pytest.mark.gpu
-def test_decoding_replays_a_cuda_graph(monkeypatch):
+@pytest.mark.parametrize("routers", [False, True])
+def test_decoding_replays_a_cuda_graph(routers, monkeypatch):
     # With every expert chosen, the compiler's rounding cannot change the routing.
     model = tiny_model("mixtral", "cuda", num_hidden_layers=1, num_experts_per_tok=4)
     moefp8.replace_experts(model)
+    if routers:
+        moefp8.replace_routers(model)
     eager = generate(model)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))

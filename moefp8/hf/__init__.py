@@ -3,6 +3,7 @@
 from moefp8.hf.conversion import convert
 from moefp8.hf.loading import from_pretrained
 from moefp8.hf.quantizer import FP8ExpertsConfig
+from moefp8.hf.routers import replace_routers
 from moefp8.hf.swap import replace_experts
 
-__all__ = ["FP8ExpertsConfig", "convert", "from_pretrained", "replace_experts"]
+__all__ = ["FP8ExpertsConfig", "convert", "from_pretrained", "replace_experts", "replace_routers"]

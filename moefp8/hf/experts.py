@@ -26,7 +26,7 @@ class Gate:
     """A model's own activation, called on a copy of its experts module that has no weights."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.shell = _shell(module)
+        self.shell = shell_of(module)
         self.interleaved = not getattr(module, "is_concatenated", True)
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -103,10 +103,10 @@ def find_experts(model: nn.Module, required: bool = True) -> dict[str, ExpertsFo
     """The form of each experts module, by name. Raises if there is none or any is beyond us."""
     forms = {}
     for name, module in model.named_modules():
-        if name and _holds_experts(name, module):
+        if name and holds_experts(name, module):
             try:
                 forms[name] = _form(module)
-            except _Unsupported as reason:
+            except Unsupported as reason:
                 kind = type(module).__name__
                 raise ValueError(f"moefp8 cannot reproduce {name} ({kind}): {reason}") from None
     if required and not forms:
@@ -117,11 +117,11 @@ def find_experts(model: nn.Module, required: bool = True) -> dict[str, ExpertsFo
     return forms
 
 
-class _Unsupported(Exception):
-    pass
+class Unsupported(Exception):
+    """Why a module cannot be reproduced. Whoever catches it adds the module's name."""
 
 
-def _holds_experts(name: str, module: nn.Module) -> bool:
+def holds_experts(name: str, module: nn.Module) -> bool:
     if isinstance(module, FP8Experts):
         return False
     stacked = [leaf for leaf, p in module.named_parameters(recurse=False) if p.dim() == 3]
@@ -133,33 +133,33 @@ def _holds_experts(name: str, module: nn.Module) -> bool:
 def _form(module: nn.Module) -> ExpertsForm:
     tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     if not getattr(module, "has_gate", True):
-        raise _Unsupported("its experts have no gate")
+        raise Unsupported("its experts have no gate")
     if getattr(module, "has_post_expert_norm", False):
-        raise _Unsupported("it has a norm after each expert")
+        raise Unsupported("it has a norm after each expert")
     if not all(leaf in tensors for leaf in WEIGHTS):
-        raise _Unsupported(f"its experts are not stacked in {GATE_UP} and {DOWN}")
+        raise Unsupported(f"its experts are not stacked in {GATE_UP} and {DOWN}")
     if (dtype := tensors[GATE_UP].dtype) not in FLOATS:
-        raise _Unsupported(f"its weights are {dtype}. FP8 files load with moefp8.from_pretrained")
+        raise Unsupported(f"its weights are {dtype}. FP8 files load with moefp8.from_pretrained")
     if others := sorted(tensors.keys() - {*WEIGHTS, *BIASES}):
-        raise _Unsupported(f"it has other weights too, such as {others[0]}")
+        raise Unsupported(f"it has other weights too, such as {others[0]}")
     if any(isinstance(t, DTensor) for t in tensors.values()):
-        raise _Unsupported("it is sharded by a tp_plan or by FSDP")
+        raise Unsupported("it is sharded by a tp_plan or by FSDP")
     if module._forward_hooks or module._forward_pre_hooks:
-        raise _Unsupported("it has forward hooks, which would be lost")
-    own = vars(module).get("_old_forward", module.forward)  # beneath accelerate's wrapper
+        raise Unsupported("it has forward hooks, which would be lost")
+    own = getattr(module, forward_slot(module))
     if getattr(own, "__func__", None) is not type(module).forward:
-        raise _Unsupported("its forward was replaced")
+        raise Unsupported("its forward was replaced")
     if len(inspect.signature(type(module).forward).parameters) != len(
         ("self", "x", "ids", "gates")
     ):
-        raise _Unsupported("its forward does not take (hidden states, expert ids, their weights)")
+        raise Unsupported("its forward does not take (hidden states, expert ids, their weights)")
     if not hasattr(module, "_apply_gate") and not hasattr(module, "act_fn"):
-        raise _Unsupported("it names its activation neither act_fn nor _apply_gate")
+        raise Unsupported("it names its activation neither act_fn nor _apply_gate")
 
     transposed = getattr(module, "is_transposed", False)
     gate_up, down = (tensors[leaf].mT if transposed else tensors[leaf] for leaf in WEIGHTS)
     if down.dim() != 3 or gate_up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
-        raise _Unsupported(f"the shapes {list(gate_up.shape)} and {list(down.shape)} do not pair")
+        raise Unsupported(f"the shapes {list(gate_up.shape)} and {list(down.shape)} do not pair")
     experts, hidden, inter = down.shape
     gate, biases = Gate(module), tuple(leaf for leaf in BIASES if leaf in tensors)
     form = ExpertsForm(experts, hidden, inter, transposed, gate.interleaved, biases, gate)
@@ -167,13 +167,18 @@ def _form(module: nn.Module) -> ExpertsForm:
         same = _same_result(module, form, gate)
         plain = gate.is_swiglu()
     except Exception as error:  # the model's code, which may raise anything
-        raise _Unsupported(f"a trial run of it failed with {error!r}") from error
+        raise Unsupported(f"a trial run of it failed with {error!r}") from error
     if not same:
-        raise _Unsupported("its forward is not a weighted sum of gated feed-forward experts")
+        raise Unsupported("its forward is not a weighted sum of gated feed-forward experts")
     return dataclasses.replace(form, activation=None) if plain else form
 
 
-def _shell(module: nn.Module) -> Any:
+def forward_slot(module: nn.Module) -> str:
+    """The name of the module's forward, beneath accelerate's wrapper if it has one."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def shell_of(module: nn.Module) -> Any:
     """A copy of the module with its settings, but no weights and no hooks."""
     shell = object.__new__(type(module))
     nn.Module.__init__(shell)
@@ -181,7 +186,7 @@ def _shell(module: nn.Module) -> Any:
     skipped = {*vars(shell), *hooks}
     vars(shell).update({key: value for key, value in vars(module).items() if key not in skipped})
     for name, child in module.named_children():
-        shell.add_module(name, _shell(child))
+        shell.add_module(name, shell_of(child))
     return shell.eval()
 
 
@@ -198,7 +203,7 @@ def _same_result(module: nn.Module, form: ExpertsForm, activation: Gate) -> bool
     stored = {GATE_UP: draw(2 * i, h), DOWN: draw(h, i)}
     stored = {leaf: w.T if form.transposed else w for leaf, w in stored.items()}
     biases = {GATE_UP_BIAS: draw(1, 2 * i), DOWN_BIAS: draw(1, h)}
-    shell = _shell(module)
+    shell = shell_of(module)
     for leaf, weight in stored.items():
         setattr(shell, leaf, weight.expand(form.experts, -1, -1))
     for leaf, bias in biases.items():
