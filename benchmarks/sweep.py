@@ -1,6 +1,6 @@
 """Time every tile and multicast choice on random shapes, and score the heuristic's pick.
 
-The heuristic was fitted to `--seed 0`; any other seed gives shapes that it has not seen.
+The heuristic was fitted to seeds 0 and 2; any other seed gives shapes that it has not seen.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from moefp8.kernels.heuristics import NARROW, Choice, Shape
 SHARES = ("none", "weights", "activations")
 MAX_WEIGHT_BYTES = 1e9
 # The least of many noisy times is too low, so the fastest few race the pick again, for longer.
-ROUNDS, FINALISTS, FINAL_ROUNDS = 5, 4, 15
+ROUNDS, FINALISTS, FINAL_ROUNDS = 5, 4, 25
 
 
 def random_cases(seed: int, flop: tuple[float, float]) -> Iterator[Case]:
@@ -90,7 +90,8 @@ def measure(case: Case, sms: int) -> dict:
             kernels.grouped_gemm(a, (b, scales), sizes, out, choice)
         return out
 
-    shape = Shape(groups, groups * rows if layout == "masked" else total, lead[-1], n, k)
+    hinted = layout == "masked"
+    shape = Shape(groups, groups * rows if hinted else total, lead[-1], n, k, hinted)
     pick = heuristics.choose(shape, "bfloat16", sms)
     options = choices(case, pick, sms)
     calls = {name: [functools.partial(call, b, c) for b in weights] for name, c in options.items()}
@@ -138,8 +139,8 @@ def is_odd(row: dict) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--shapes", type=int, default=120)
+    parser.add_argument("--seed", type=int, default=3)
+    parser.add_argument("--shapes", type=int, default=400)
     parser.add_argument("--flop", type=float, nargs=2, default=(0, 3e11), metavar=("FROM", "TO"))
     parser.add_argument("--json", help="also write the rows to this file")
     args = parser.parse_args()

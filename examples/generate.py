@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import moefp8
-from moefp8.kernels import why_not
+from moefp8.cli.devices import describe_path
 
 
 def main() -> None:
@@ -45,10 +45,9 @@ def main() -> None:
     seconds = time.perf_counter() - start
 
     count = tokens.shape[1] - inputs.input_ids.shape[1]
-    reason = why_not(model.device)
     print(f"\nMemory: {before / 2**20:,.0f} MiB before, {after / 2**20:,.0f} MiB after")
     print(f"Speed:  {count / seconds:.1f} tokens/s ({count} tokens, the prompt's time included)")
-    print(f"Path:   {f'PyTorch, because {reason}' if reason else 'Hopper kernels'}")
+    print(f"Path:   {describe_path(model.device)}")
 
 
 if __name__ == "__main__":

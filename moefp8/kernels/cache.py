@@ -21,8 +21,8 @@ from pathlib import Path
 
 import torch
 
-from moefp8.kernels.spec import Spec
-from moefp8.kernels.support import ARCH, check_arch
+from moefp8.kernels.spec import GemmSpec, Spec
+from moefp8.kernels.support import ARCH, LOOPS, check_arch
 
 DSL_VERSION = "4.9.0"  # as pinned in pyproject.toml; a machine that only loads has no DSL to ask
 SYMBOL = "moefp8_launch"
@@ -167,6 +167,10 @@ def precompile(
     if shutil.which("cc") is None:
         raise RuntimeError("filling the kernel cache needs a linker, and `cc` is not on the PATH")
     distinct = list(dict.fromkeys(specs))
+    for spec in distinct:
+        if isinstance(spec, GemmSpec) and spec.loop not in LOOPS[arch]:
+            loops = " or ".join(map(repr, LOOPS[arch]))
+            raise ValueError(f"{arch} cannot run {spec}: list the specs with loop={loops}")
     for done, spec in enumerate(distinct, 1):
         path = entry_path(spec, arch)
         if _flaw(path):

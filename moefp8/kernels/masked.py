@@ -18,5 +18,7 @@ def masked_gemm(
     def real_rows() -> Tensor:
         return torch.arange(capacity, device=out.device) < counts[:, None]
 
-    shape = Shape(experts, experts * min(max(1, expected_rows), capacity), capacity, n, k)
+    shape = Shape(
+        experts, experts * min(max(1, expected_rows), capacity), capacity, n, k, hinted=True
+    )
     multiply(MASKED, a, b, out, shape, choice, counts, real_rows)

@@ -8,7 +8,7 @@ shared memory of either block. Run this file to compile these kernels ahead, wit
 from unittest import mock
 
 from moefp8 import kernels
-from moefp8.kernels import blackwell_choice, cache, first_use
+from moefp8.kernels import blackwell_choice, cache, first_use, support
 
 ARCH = "sm_90a"
 SPECS = blackwell_choice.variants("float32") + blackwell_choice.variants("bfloat16")[-1:]
@@ -18,7 +18,7 @@ def standing_in(spec):
     """A context in which this Spec compiles for Hopper."""
     from cutlass import Float32, Int32, cute
 
-    from moefp8.kernels.device import blackwell_loop, ptx, tcgen05
+    from moefp8.kernels.device import blackwell_loop, mma, ptx, tcgen05
 
     def note(address):
         """Two bytes for each buffer, in the spare room after the allocation's address."""
@@ -59,7 +59,7 @@ def standing_in(spec):
                 rank = (first + 8 * j) // spec.held_tokens
                 token = (first + 8 * j) % spec.held_tokens
                 b = [word(rank, noted >> 8, token, chunk + i) for i in range(2)]
-                sums[j] = ptx.multiply_add(a, b, four)
+                sums[j] = mma.multiply_add(a, b, four)
         return [value for four in sums for value in four]
 
     return mock.patch.multiple(
@@ -79,7 +79,7 @@ def precompile():
     kernels.precompile([first_use.WITNESS], ARCH)
     for spec in SPECS:
         if not cache.entry_path(spec, ARCH).exists():
-            with standing_in(spec):
+            with standing_in(spec), mock.patch.dict(support.LOOPS, {ARCH: ("blackwell",)}):
                 kernels.precompile([spec], ARCH)
 
 

@@ -12,7 +12,7 @@ from cutlass import AddressSpace, Constexpr, Float8E4M3FN, Float32, Int32, cute 
 from cutlass.cute import nvgpu  # noqa: E402
 from cutlass.utils import blackwell_helpers  # noqa: E402
 
-from moefp8.kernels.device import blackwell_loop, ptx, tcgen05  # noqa: E402
+from moefp8.kernels.device import blackwell_loop, mma, tcgen05  # noqa: E402
 
 WEIGHTS, TOKENS, TARGET = 0x400, 0x34400, 64
 each_variant = pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def their_product(spec):
 
 
 def our_product(spec):
-    operands = (ptx.descriptor(Int32(address)) for address in (WEIGHTS, TOKENS))
+    operands = (mma.descriptor(Int32(address)) for address in (WEIGHTS, TOKENS))
     tcgen05.start_product(Int32(TARGET), *operands, spec.tile_m, spec.cluster)
 
 

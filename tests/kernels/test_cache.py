@@ -118,21 +118,30 @@ def test_precompile_names_an_unknown_architecture():
         kernels.precompile([SPEC], "sm_80")
 
 
-@settings(max_examples=300)
+def test_precompile_refuses_a_loop_that_the_architecture_lacks():
+    with pytest.raises(ValueError, match=r"sm_89 cannot run GemmSpec.*loop='portable'"):
+        kernels.precompile(kernels.all_specs(), "sm_89")
+
+
+@settings(max_examples=600)
 @given(
     tokens=st.integers(0, 17).flatmap(lambda bits: st.integers(1, 2**bits)),
     top_k=st.integers(1, 10),
     experts=st.integers(1, 512),
     hidden=st.integers(1, 8192),
     inter=st.integers(1, 16384) | st.integers(1, 64).map(lambda blocks: 128 * blocks),
-    sms=st.sampled_from([78, 114, 132]),
+    sms=st.sampled_from([24, 78, 114, 132, 170]),
+    loop=st.sampled_from(["hopper", "portable", "blackwell"]),
 )
 def test_no_token_count_needs_a_kernel_that_precompile_left_out(
-    tokens, top_k, experts, hidden, inter, sms
+    tokens, top_k, experts, hidden, inter, sms, loop
 ):
-    listed = kernels.expert_specs(inter, torch.bfloat16)
-    for choice in heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms):
+    listed = kernels.expert_specs(inter, torch.bfloat16, loop=loop)
+    for choice in heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms, loop):
         assert choice.spec in listed and choice.blocks % choice.spec.cluster == 0
     shape = Shape(experts, tokens, tokens, inter, hidden)
     for choose in (heuristics.choose, heuristics.choose_labelled):
-        assert choose(shape, "float16", sms).spec in kernels.linear_specs(torch.float16)
+        assert choose(shape, "float16", sms, loop=loop).spec in kernels.linear_specs(
+            torch.float16, loop
+        )
+    assert heuristics.choose_labelled(shape, "float16", sms, loop).spec.takes_labels

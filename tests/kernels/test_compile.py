@@ -96,12 +96,12 @@ def test_a_spill_is_noticed(tmp_path):
 
 
 def test_a_serialised_wgmma_is_noticed(tmp_path, monkeypatch):
-    from moefp8.kernels.device import ptx
+    from moefp8.kernels.device import mma
 
-    finish = ptx.finish_products
+    finish = mma.finish_products
 
     def touch_too_early(fragments):
         return finish([value + 1 for value in fragments])
 
-    monkeypatch.setattr(ptx, "finish_products", touch_too_early)
+    monkeypatch.setattr(mma, "finish_products", touch_too_early)
     assert is_serialised(machine_code(GemmSpec(128, 128), tmp_path))

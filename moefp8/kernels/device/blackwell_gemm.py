@@ -1,6 +1,6 @@
 """The datacentre Blackwell GEMM, on the scheduler, loaders and epilogue of the Hopper one.
 
-It has not been run on hardware: see docs/blackwell.md.
+It has not been run on a Blackwell GPU: see docs/blackwell.md.
 """
 
 from typing import Any

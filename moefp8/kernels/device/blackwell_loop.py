@@ -23,7 +23,7 @@ from moefp8.kernels.blackwell_spec import (
     MOST_STAGES,
     BlackwellSpec,
 )
-from moefp8.kernels.device import epilogues, pipeline, ptx, tcgen05
+from moefp8.kernels.device import epilogues, mma, pipeline, ptx, tcgen05
 from moefp8.kernels.device.epilogues import Output, Part
 from moefp8.kernels.device.loaders import steps
 from moefp8.kernels.device.numerics import fma, times
@@ -100,7 +100,7 @@ def issue(spec: Constexpr[BlackwellSpec], problem: Problem, memory: Int32) -> No
 def _start(spec: Constexpr[BlackwellSpec], stage: Stage, buffer: Buffer, memory: Int32) -> None:
     ptx.wait(buffer.empty, buffer.phase ^ 1)
     tcgen05.fence_after_wait()
-    weights, tokens = ptx.descriptor(stage.weights), ptx.descriptor(stage.tokens)
+    weights, tokens = mma.descriptor(stage.weights), mma.descriptor(stage.tokens)
     with cute.arch.elect_one():
         tcgen05.start_product(memory + buffer.column, weights, tokens, spec.tile_m, spec.cluster)
         tcgen05.commit(buffer.full, spec.cluster)

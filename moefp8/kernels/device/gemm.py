@@ -13,7 +13,7 @@ from moefp8.kernels.device.numerics import SIZE
 from moefp8.kernels.spec import WARP, WARPGROUP, GemmSpec
 
 Map: TypeAlias = GridConstant[tma.TensorMap]
-PREFETCH_WARPS = 8
+PREFETCH_WARPS = 8  # that prefetch a short GEMM's first lines; more delay its loads
 _BY_SIZE = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 
 
@@ -77,6 +77,8 @@ def _take_roles(
             weight_loader.load_weights(spec, problem, b, maps[1])
         else:
             token_loader.load_tokens(spec, problem, a, maps[0], role - 2)
+        if cutlass.const_expr(spec.loop == "portable"):
+            ptx.wait_for_copies()  # without TMA, a warp must not end before its loads have
 
     if cutlass.const_expr(spec.cluster > 1):
         _sync_cluster(spec)  # a block stays until its partner has stopped signalling it

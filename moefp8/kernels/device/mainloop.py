@@ -16,7 +16,7 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.constants import SCALE_BLOCK
 from moefp8.kernels.arguments import Problem
-from moefp8.kernels.device import epilogues, pipeline, portable, ptx
+from moefp8.kernels.device import epilogues, mma, pipeline, portable, ptx
 from moefp8.kernels.device.epilogues import Output, Part
 from moefp8.kernels.device.loaders import steps
 from moefp8.kernels.device.numerics import fma, times
@@ -98,8 +98,8 @@ def _first_stage(spec: GemmSpec, part: Part) -> Stage:
         for address in (stage.full, stage.empty, stage.weight_scales)
     )
     return stage._replace(
-        weights=pinned(ptx.descriptor(stage.weights) + part.first_pass * PASS * ROW),
-        tokens=pinned(ptx.descriptor(stage.tokens) + (part.row & MMA_ROWS) * ROW),
+        weights=pinned(mma.descriptor(stage.weights) + part.first_pass * PASS * ROW),
+        tokens=pinned(mma.descriptor(stage.tokens) + (part.row & MMA_ROWS) * ROW),
         token_scales=notes + (part.row + lane // 4) * 4,
         weight_scales=weight_scales + (0 if spec.swiglu else part.first_pass * 4),
         full=full,
@@ -118,7 +118,7 @@ def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, pha
     ptx.wait(stage.full, phase)
     for p in range(passes):
         operands = [(stage.tokens, stage.weights + p * PASS * ROW)]
-        product = ptx.start_products(operands, PASS, over=_values(scratch))
+        product = mma.start_products(operands, PASS, over=_values(scratch))
         if p == 0:
             # The scales are read while the tensor cores work. Without this fence the assembler
             # moves their loads up, and the products' issue then stalls on them.
@@ -129,7 +129,7 @@ def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, pha
             else:
                 weight_scales = [ptx.load(stage.weight_scales, Float32)]
             scales = [[times(t, w) for t in token_scales] for w in weight_scales]
-        product = ptx.finish_products(product)
+        product = mma.finish_products(product)
         if p == passes - 1:
             pipeline.release(spec, stage)
         for i, value in enumerate(product):
@@ -175,22 +175,22 @@ def _swapped_part(spec: GemmSpec, warp: Int32) -> Part:
 
 def _swapped_step(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, phase: Int32) -> None:
     size = spec.group_tokens // 2
-    weights = ptx.descriptor(stage.weights) + part.first_pass * MMA_ROWS * ROW
-    tokens = ptx.descriptor(stage.tokens) + part.row * ROW
+    weights = mma.descriptor(stage.weights) + part.first_pass * MMA_ROWS * ROW
+    tokens = mma.descriptor(stage.tokens) + part.row * ROW
     work = [(d, p) for d in range(spec.depth) for p in range(cute.size(accumulator) // size)]
     operands = [
         (weights + (d * spec.tile_n + p * MMA_ROWS) * ROW, tokens + d * spec.tile_m * ROW)
         for d, p in work
     ]
     ptx.wait(stage.full, phase)
-    products = ptx.start_products(operands, spec.group_tokens)
+    products = mma.start_products(operands, spec.group_tokens)
     own = stage.token_scales + part.row * 4 + cute.arch.lane_idx() % 4 * 8
     token_scales = [
         [ptx.load(own + (d * spec.tile_m + row) * 4, Float32, 2) for row in range(0, 2 * size, 8)]
         for d in range(spec.depth)
     ]
     weight_scales = [pipeline.weight_scale(spec, stage, part.first_pass, d, p) for d, p in work]
-    products = ptx.finish_products(products)
+    products = mma.finish_products(products)
     pipeline.release(spec, stage)
     for j, (d, p) in enumerate(work):
         for i in range(size):

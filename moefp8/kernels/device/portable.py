@@ -9,7 +9,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.constants import SCALE_BLOCK
-from moefp8.kernels.device import pipeline, ptx
+from moefp8.kernels.device import mma, pipeline, ptx
 from moefp8.kernels.device.epilogues import Part
 from moefp8.kernels.device.numerics import fma, times
 from moefp8.kernels.device.pipeline import Stage, swizzled
@@ -41,7 +41,8 @@ def _run(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, d: int, fir
     token_row = d * spec.tile_m + part.row + first
     operands = stage.weights + weight_row * SCALE_BLOCK, stage.tokens + token_row * SCALE_BLOCK
     # Where FP8 is emulated, the assembler widens all the operands in sight at once, and spills.
-    products = _products(*operands, passes, run, unroll=1 if spec.depth * passes * run > RUN else 4)
+    unroll = 1 if spec.depth * passes * spec.group_tokens > RUN else 4
+    products = _products(*operands, passes, run, unroll)
     own = stage.token_scales + token_row * 4 + cute.arch.lane_idx() % 4 * 8
     token_scales = [ptx.load(own + row * 4, Float32, 2) for row in range(0, run, 8)]
     for p in range(passes):
@@ -64,17 +65,17 @@ def _products(
     tokens += swizzled((lane % 8 + lane // 16 * 8) % n, lane // 8 % 2)
     values = cute.make_rmem_tensor(passes * n // 2, Float32)
     values.fill(0.0)
-    for k in cutlass.range(0, SCALE_BLOCK, ptx.MMA_DEPTH, unroll=unroll):
+    for k in cutlass.range(0, SCALE_BLOCK, mma.MMA_DEPTH, unroll=unroll):
         _add_products(values, weights ^ k, tokens ^ k, n)
     return values
 
 
 def _add_products(values: Any, weights: Int32, tokens: Int32, n: int) -> None:
-    b = [w for row in range(0, n, 16) for w in ptx.load_matrices(tokens, row * SCALE_BLOCK)]
+    b = [w for row in range(0, n, 16) for w in mma.load_matrices(tokens, row * SCALE_BLOCK)]
     for p, first in enumerate(range(0, cute.size(values), n // 2)):
-        a = ptx.load_matrices(weights, p * MMA_ROWS * SCALE_BLOCK)
+        a = mma.load_matrices(weights, p * MMA_ROWS * SCALE_BLOCK)
         for j in range(n // 8):
             places = range(first + 4 * j, first + 4 * j + 4)
-            sums = ptx.multiply_add(a, b[2 * j : 2 * j + 2], [values[i] for i in places])
+            sums = mma.multiply_add(a, b[2 * j : 2 * j + 2], [values[i] for i in places])
             for i, value in zip(places, sums, strict=True):
                 values[i] = value

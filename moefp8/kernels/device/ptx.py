@@ -53,7 +53,8 @@ def is_ada() -> bool:
     return ARCH.get() == "sm_89"
 
 
-def _operands(first: int, count: int) -> str:
+def registers(first: int, count: int) -> str:
+    """A vector of operands."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
@@ -64,12 +65,12 @@ def _access(address: Any, count: int) -> str:
 
 def load(address: Any, kind: type = Int32, count: int = 1, where: Any = None) -> Any:
     """One word, or a list of 2 or 4."""
-    text = f"ld.{_access(address, count)} {_operands(0, count)}, [${count}];"
+    text = f"ld.{_access(address, count)} {registers(0, count)}, [${count}];"
     return asm(text, address, outputs=[kind] * count, where=where)
 
 
 def store(address: Any, *words: Any, where: Any = None) -> None:
-    text = f"st.{_access(address, len(words))} [$0], {_operands(1, len(words))};"
+    text = f"st.{_access(address, len(words))} [$0], {registers(1, len(words))};"
     asm(text, address, *words, where=where)
 
 
@@ -188,7 +189,7 @@ def send_in_cluster(address: Int32, barrier: Int32, words: Sequence[Any], where:
     """Store four words in a block of this cluster, and complete its barrier when they are there."""
     asm("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], 16;", barrier, where=where)
     instruction = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-    asm(f"{instruction} [$0], {_operands(2, 4)}, [$1];", address, barrier, *words, where=where)
+    asm(f"{instruction} [$0], {registers(2, 4)}, [$1];", address, barrier, *words, where=where)
 
 
 # Asynchronous copies
@@ -210,6 +211,10 @@ def copy_chunk(target: Int32, source: Int64, real: Any = None) -> None:
         asm("cp.async.cg.shared.global.L2::256B [$0], [$1], 16;", target, source)
     else:
         asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, real)
+
+
+def wait_for_copies() -> None:
+    asm("cp.async.wait_all;")
 
 
 def prefetch(address: Int64, size: Any, where: Any) -> None:
@@ -237,70 +242,15 @@ def tma_load(
         f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         f"{'.multicast::cluster' * both}.L2::cache_hint"
     )
-    operands = f"[$0], [$2, {_operands(4, len(at))}], [$1], {'mask, ' * both}$3"
+    operands = f"[$0], [$2, {registers(4, len(at))}], [$1], {'mask, ' * both}$3"
     text = f"{{ .reg .b16 mask; mov.b16 mask, 3; {instruction} {operands}; }}"
     asm(text, target, barrier, tensor_map, policy, *at)
 
 
 def tma_store(tensor_map: Int64, at: Sequence[Any], source: Int32) -> None:
     instruction = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
-    asm(f"{instruction} [$0, {_operands(2, len(at))}], [$1];", tensor_map, source, *at)
+    asm(f"{instruction} [$0, {registers(2, len(at))}], [$1];", tensor_map, source, *at)
 
 
 def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
-    asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_operands(1, 4)};", address, *words)
-
-
-def load_matrices(address: Int32, skip: int) -> list[Int32]:
-    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_operands(0, 4)}, [$4 + {skip}];"
-    return asm(text, address, outputs=[Int32] * 4)
-
-
-# Tensor cores
-
-MMA_DEPTH = 32  # FP8 values along K in one instruction
-_SWIZZLED_ROWS = 0x40000040  # a descriptor's high word: 128-byte swizzle, 1024 bytes to 8 rows
-
-
-def multiply_add(a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> list[Float32]:
-    """One warp's [16, 32] by [8, 32] product."""
-    operands = ", ".join(_operands(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
-    text = f"mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {operands};"
-    return asm(text, *a, *b, *c, outputs=[Float32] * 4)
-
-
-def descriptor(address: Int32) -> Int32:
-    """The low word that describes an operand tile. It counts in units of 16 bytes."""
-    return ((address & 0x3FFFF) >> 4) | (1 << 16)
-
-
-def start_products(
-    pairs: Sequence[tuple[Int32, Int32]], n: int, over: Sequence[Float32] = ()
-) -> list[Float32]:
-    """Start a [64, 128] by [n, 128] product for each pair of descriptors.
-
-    Returns their fragments end to end, which only `finish_products` may touch. They take the
-    registers of the earlier fragments `over`, if given; the assembler would otherwise spill.
-    """
-    size = n // 2
-    total = size * len(pairs)
-    lines = ["{ .reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
-    for step in range(128 // MMA_DEPTH):
-        for i in range(len(pairs)):
-            for side, name in enumerate("ab"):
-                lines.append(f"add.s32 low, ${total + 2 * i + side}, {step * MMA_DEPTH // 16};")
-                lines.append(f"mov.b64 {name}, {{low, {_SWIZZLED_ROWS}}};")
-            lines.append(
-                f"wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 "
-                f"{_operands(i * size, size)}, a, b, {int(step > 0)}, 1, 1;"
-            )
-    lines.append("wgmma.commit_group.sync.aligned; }")
-    inputs = [*(d for pair in pairs for d in pair), *over]
-    return asm("\n".join(lines), *inputs, outputs=[Float32] * total, in_place=len(over))
-
-
-def finish_products(fragments: list[Float32]) -> list[Float32]:
-    outputs = [Float32] * len(fragments)
-    return asm(
-        "wgmma.wait_group.sync.aligned 0;", *fragments, outputs=outputs, in_place=len(fragments)
-    )
+    asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {registers(1, 4)};", address, *words)

@@ -8,10 +8,10 @@ from cutlass import Float32, Int32
 
 from moefp8.constants import SCALE_BLOCK
 from moefp8.kernels.blackwell_spec import LANES
-from moefp8.kernels.device.ptx import asm
+from moefp8.kernels.device.mma import MMA_DEPTH
+from moefp8.kernels.device.ptx import asm, registers
 
 LANE = 1 << 16
-MMA_DEPTH = 32  # FP8 values along K in one instruction
 # An operand descriptor's high word: 1024 bytes to 8 rows, a fixed 1, and the 128-byte swizzle.
 # The low word is the same as for a WGMMA.
 SWIZZLED_ROWS = (1024 >> 4) | (1 << 14) | (2 << 29)
@@ -75,6 +75,5 @@ def load(address: Int32, columns: int) -> list[Float32]:
     `8 * (i // 4) + 2 * (lane % 4) + i % 2`.
     """
     count = columns // 2
-    registers = ", ".join(f"${i}" for i in range(count))
-    text = f"tcgen05.ld.sync.aligned.16x256b.x{columns // 8}.b32 {{{registers}}}, [${count}];"
+    text = f"tcgen05.ld.sync.aligned.16x256b.x{columns // 8}.b32 {registers(0, count)}, [${count}];"
     return asm(f"{text}\ntcgen05.wait::ld.sync.aligned;", address, outputs=[Float32] * count)
