@@ -21,10 +21,19 @@ def weight_scale_lanes(spec: GemmSpec) -> int:
     return 2 * spec.depth
 
 
+def weight_copy_lanes(spec: GemmSpec) -> int:
+    """The lanes of the weight loader that copy anything, and so arrive when that has landed."""
+    return WARP if spec.loop == "portable" else weight_scale_lanes(spec)
+
+
+def tokens_by_tma(spec: GemmSpec) -> bool:
+    return not spec.gather and spec.loop != "portable"
+
+
 def arrivals(spec: GemmSpec) -> Arrivals:
-    tma_issuers = 1 if spec.gather else 2
+    leaders = 1 + tokens_by_tma(spec)  # the lanes that note the tile or start a TMA
     return Arrivals(
-        stage_full=tma_issuers + weight_scale_lanes(spec) + TOKEN_WARPS * WARP,
+        stage_full=leaders + weight_copy_lanes(spec) + TOKEN_WARPS * WARP,
         stage_empty=spec.cluster * spec.math_groups * WARPGROUP // WARP,
         mail_full=1,
         mail_empty=spec.cluster * (1 + TOKEN_WARPS),

@@ -167,7 +167,7 @@ class Cluster:
                     self.copy(target.stages[index], (operand, box), (key, step), size=1)
 
     def load_weights(self, block, stage, tile, step):
-        lanes = protocol.weight_scale_lanes(self.spec)
+        lanes = protocol.weight_copy_lanes(self.spec)
         if step == 0:
             stage.write("tile", tile)
         if tile is None:
@@ -175,11 +175,14 @@ class Cluster:
             return
         expert, place = tile
         key, shared = (expert, place.column), place.shared == tiles.SHARED_WEIGHTS
-        yield from self.load_boxes(block, stage, "weights", key, step, shared)
+        if self.spec.loop == "portable":  # each lane's arrival covers its weights and its scale
+            stage.full.signal(1)
+        else:
+            yield from self.load_boxes(block, stage, "weights", key, step, shared)
         self.copy(stage, ("weights", "scales"), (key, step), arrivals=lanes)
 
     def load_tokens(self, block, stage, tile, step, warp):
-        issues_tma = warp == 0 and not self.spec.gather
+        issues_tma = warp == 0 and protocol.tokens_by_tma(self.spec)
         if tile is None:
             stage.full.signal(WARP + issues_tma)
             return
@@ -208,7 +211,8 @@ class Cluster:
         expert, place = tile
         keys = {"weights": (expert, place.column), "tokens": (expert, place.row)}
         parts = {part: value for part, value in stage.content.items() if part != "tile"}
-        needed = HALVES * (1 if self.spec.gather else 2) + 1 + protocol.TOKEN_WARPS
+        by_tma = (self.spec.loop != "portable") + protocol.tokens_by_tma(self.spec)
+        needed = HALVES * by_tma + 1 + protocol.TOKEN_WARPS
         if len(parts) < needed or any(v != (keys[part[0]], step) for part, v in parts.items()):
             raise Violation("a stage held the wrong data")
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from moefp8.kernels import tiles
 from moefp8.kernels.blackwell_spec import BlackwellSpec
-from moefp8.kernels.spec import GemmSpec
+from moefp8.kernels.spec import GemmSpec, PortableSpec
 
 
 def simulate(model, spec, sizes, n, steps, seed):
@@ -28,7 +28,7 @@ def simulate(model, spec, sizes, n, steps, seed):
     assert Counter(cluster.run()) == expected
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=250, deadline=None)
 @given(
     spec=st.builds(
         GemmSpec,
@@ -37,7 +37,8 @@ def simulate(model, spec, sizes, n, steps, seed):
         share=st.sampled_from(["none", "weights", "activations"]),
         gather=st.booleans(),
         max_stages=st.integers(2, 4),
-    ),
+    )
+    | st.builds(PortableSpec, st.just(64), st.sampled_from([128, 256]), gather=st.booleans()),
     sizes=st.lists(st.integers(0, 300), max_size=3),
     n=st.integers(1, 600),
     steps=st.integers(1, 6),

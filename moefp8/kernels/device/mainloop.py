@@ -1,4 +1,4 @@
-"""The math warpgroups.
+"""The math warpgroups, on Hopper's WGMMA or on the portable loop's products.
 
 The tensor cores know nothing of scales, so each 128 channels are multiplied into scratch registers
 and then added, times the token's and the weights' scale, to a float32 accumulator. While one

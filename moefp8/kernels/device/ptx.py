@@ -171,11 +171,6 @@ def arrive_after_copies(barrier: Int32, where: Any = None) -> None:
     asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier, where=where)
 
 
-def expect_copies(barrier: Int32) -> None:
-    """Hold the phase open until this thread's copies have landed. It counts as no arrival."""
-    asm("cp.async.mbarrier.arrive.shared.b64 [$0];", barrier)
-
-
 def in_block(address: Int32, rank: Any) -> Int32:
     """The same place in the shared memory of a block of this cluster."""
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, outputs=[Int32], pure=True)

@@ -2,6 +2,7 @@
 
 Each cluster starts on the item with its own number. After that it takes items from a counter,
 which balances tiles of unequal cost and keeps neighbouring tiles close in time, and so in L2.
+Without a counter, items go round robin.
 """
 
 from typing import Any

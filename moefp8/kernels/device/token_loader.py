@@ -10,7 +10,7 @@ from moefp8.kernels.arguments import Matrix, Problem
 from moefp8.kernels.device import pipeline, ptx, scheduler
 from moefp8.kernels.device.loaders import copy_box, group_of, load_box, steps, when_to_ask, within_k
 from moefp8.kernels.device.pipeline import CHUNK, CHUNKS, Stage, Tile
-from moefp8.kernels.protocol import TOKEN_WARPS
+from moefp8.kernels.protocol import TOKEN_WARPS, tokens_by_tma
 from moefp8.kernels.spec import MMA_ROWS, WARP, GemmSpec
 from moefp8.kernels.tiles import SHARED_ACTIVATIONS
 
@@ -60,7 +60,7 @@ def load_tokens(
     last = pipeline.stage(spec, index)
     ptx.wait(last.empty, phase)
     ptx.arrive(last.full)
-    if cutlass.const_expr(not spec.gather):
+    if cutlass.const_expr(tokens_by_tma(spec)):
         ptx.arrive(last.full, thread == 0)
 
 
@@ -95,7 +95,6 @@ def _copy_tokens(
         k = (step * spec.depth + d) * SCALE_BLOCK
         target, real = stage.tokens + d * spec.tile_m * SCALE_BLOCK, (tile.rows, problem.k - k)
         copy_box(target, first + k, a.row_stride, spec.tile_m, real, thread, TOKEN_THREADS)
-    ptx.arrive(stage.full, thread == 0)  # for the thread that would start the TMA
 
 
 def _token(spec: GemmSpec, problem: Any, tile: Tile, row: Int32) -> Int32:

@@ -10,7 +10,7 @@ from moefp8.kernels.arguments import Matrix, Problem
 from moefp8.kernels.device import pipeline, ptx, scheduler
 from moefp8.kernels.device.loaders import copy_box, load_box, steps, when_to_ask, within_k
 from moefp8.kernels.device.pipeline import Stage, Tile
-from moefp8.kernels.protocol import weight_scale_lanes
+from moefp8.kernels.protocol import weight_copy_lanes, weight_scale_lanes
 from moefp8.kernels.spec import MMA_ROWS, WARP, GemmSpec
 from moefp8.kernels.tiles import SHARED_WEIGHTS
 
@@ -84,6 +84,7 @@ def _copy_weights(
 ) -> None:
     lane, (_, rows, halves, _) = cute.arch.lane_idx(), weight_box(spec)
     ptx.store(stage.tile, *pipeline.words(tile), where=(step == 0) & (lane == 0))
+    ptx.arrive(stage.full, lane == 0)
     for i, (k, row, _, expert) in enumerate(_weight_boxes(spec, tile, step)):
         for half in range(halves):
             source = b.address + expert * b.group_stride + k
@@ -91,15 +92,12 @@ def _copy_weights(
             target = stage.weights + (i * halves + half) * rows * SCALE_BLOCK
             real = problem.n - row, problem.k - k
             copy_box(target, source, b.row_stride, rows, real, lane, WARP)
-    ptx.expect_copies(stage.full)
-    cute.arch.sync_warp()
-    ptx.arrive(stage.full, lane == 0)
 
 
 @cute.jit
 def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: Any) -> None:
     lane = cute.arch.lane_idx()
-    copies_scale = lane < weight_scale_lanes(spec)
+    copies_scale, copies = lane < weight_scale_lanes(spec), lane < weight_copy_lanes(spec)
     policy = select_(problem.streamed != 0, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL))
     count = steps(spec, problem)
     asking = when_to_ask(count)
@@ -122,7 +120,7 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: 
             real = has_row & within_k(spec, problem, step, lane // 2)
             ptx.copy(stage.weight_scales + lane * 4, scales, 4, real, where=copies_scale)
             scales = ptx.stepped(scales, spec.depth * b.scale_block_stride)
-            ptx.arrive_after_copies(stage.full, copies_scale)
+            ptx.arrive_after_copies(stage.full, copies)
             index, phase = pipeline.advance(spec, index, phase)
         turn += 1
         tile = scheduler.next_tile(spec, problem, turn)
@@ -131,4 +129,4 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: 
     ptx.wait(last.empty, phase)
     ptx.store(last.tile, *pipeline.words(tile), where=lane == 0)
     ptx.arrive(last.full, lane == 0)
-    ptx.arrive(last.full, copies_scale)
+    ptx.arrive(last.full, copies)
