@@ -138,11 +138,8 @@ def estimate(
     spec: GemmSpec, shape: Shape, sms: int, costs: Costs = COSTS, counted: bool = False
 ) -> float:
     """Microseconds. Each wave of tiles takes its own time or the memory's."""
-    rows, width, steps = (
-        _row_tiles(shape, spec.tile_m),
-        ceil_div(shape.n, spec.columns),
-        blocks(shape.k),
-    )
+    rows = _row_tiles(shape, spec.tile_m)
+    width, steps = ceil_div(shape.n, spec.columns), blocks(shape.k)
     (tile, start), memory = _tile(spec, shape, costs), _memory(spec, shape, rows.counts, costs)
     typical, longest, drift = tile, tile, 0.0
     if not spec.swapped:

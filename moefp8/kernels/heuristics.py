@@ -108,9 +108,8 @@ def _choose_routed(shape: Shape, out: Out, sms: int, gather: bool, loop: Loop) -
     # In the layer, the sort zeroes the counters, and a tile that starts with more weights at hand
     # gains what a deeper one would from reading longer pieces of rows.
     costs = COSTS._replace(counter=0, shallow=0)
-    return _fastest(_options(shape, out, gather, loop, least), shape, sms, costs)._replace(
-        counted=True
-    )
+    specs = _options(shape, out, gather, loop, least)
+    return _fastest(specs, shape, sms, costs)._replace(counted=True)
 
 
 def choose_layer(
