@@ -9,7 +9,7 @@ from contenders import moefp8 as fp8_layer
 from timing import quick_race
 
 import moefp8
-from moefp8.kernels import cache, heuristics, launch
+from moefp8.kernels import heuristics, launch
 from moefp8.kernels.arguments import CONTIGUOUS, Problem
 
 # Each point where a path may switch lies between two of these.
@@ -64,8 +64,8 @@ def gathering(w: Weights, tokens: int = 4096) -> str:
         how = choice.blocks, choice.streamed, False, *addresses
         problem = Problem(CONTIGUOUS, experts, len(source), inter, hidden, *how)
         pairs = operands[gather], (w.gate_up, w.gate_up_scale), h
-        kernel = cache.load(heuristics.wide(256, choice.spec.share, "swiglu", gather))
-        launch.run(x.device, [(kernel, (problem, *(launch.matrix(*pair) for pair in pairs)))])
+        spec = heuristics.wide(256, choice.spec.share, "swiglu", gather)
+        launch.one(x.device, spec, problem, *(launch.matrix(*pair) for pair in pairs))
 
     copy = torch.empty_like(operands[False][0]).view(torch.int32)
     calls = {

@@ -55,10 +55,8 @@ def why_not(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.cuda is None:
         return f"the kernels need an NVIDIA GPU, and the device is {device}"
     if _arch(device) is None:
-        name, (major, minor) = (
-            torch.cuda.get_device_name(device),
-            torch.cuda.get_device_capability(device),
-        )
+        name = torch.cuda.get_device_name(device)
+        major, minor = torch.cuda.get_device_capability(device)
         return (
             "the kernels need FP8 tensor cores of compute capability 8.9, 9.0, 10.x or 12.x, "
             f"and {name} has {major}.{minor}"
