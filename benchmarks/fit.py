@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from moefp8.kernels import heuristics
-from moefp8.kernels.costs import COSTS, Costs, Shape, estimate
-from moefp8.kernels.spec import WIDE, GemmSpec
+from moefp8.kernels.config.spec import WIDE, GemmSpec
+from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.costs import COSTS, Costs, Shape, estimate
 
 SMS = 132
 NEAR = 0.15  # a choice that is this much slower than the best counts half

@@ -9,8 +9,9 @@ from contenders import moefp8 as fp8_layer
 from timing import quick_race
 
 import moefp8
-from moefp8.kernels import heuristics, launch
-from moefp8.kernels.arguments import CONTIGUOUS, Problem
+from moefp8.kernels.config.arguments import CONTIGUOUS, Problem
+from moefp8.kernels.runtime import launch
+from moefp8.kernels.tuning import heuristics
 
 # Each point where a path may switch lies between two of these.
 TOKENS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 80, 96, 128, 160, 192, 256)

@@ -17,9 +17,9 @@ from gemm import L2_BUSTING_BYTES, Case, activations
 from timing import quick_graphs, time_graphs
 
 from moefp8 import kernels
-from moefp8.constants import ceil_div
-from moefp8.kernels import heuristics
-from moefp8.kernels.heuristics import NARROW, Choice, Shape
+from moefp8.core.constants import ceil_div
+from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.heuristics import NARROW, Choice, Shape
 
 SHARES = ("none", "weights", "activations")
 MAX_WEIGHT_BYTES = 1e9

@@ -24,8 +24,8 @@ from transformers import AutoConfig, CompileConfig, DynamicCache, StaticCache
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import moefp8
-from moefp8.cli import timing
 from moefp8.cli.devices import choose_device, describe_path
+from moefp8.diagnostics import timing
 from moefp8.hf.random_weights import random_model
 
 QWEN3_30B_A3B = {

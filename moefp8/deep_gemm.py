@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefp8 import checks, constants, ops
-from moefp8.constants import SCALE_BLOCK, blocks
-from moefp8.kernels.memory import ALIGNMENT
+from moefp8 import ops
+from moefp8.core import checks, constants
+from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.kernels.runtime.memory import ALIGNMENT
 from moefp8.matmul import multiply
 from moefp8.reference import LABEL_BLOCK, Pair
 

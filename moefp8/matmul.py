@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moefp8 import checks, ops
-from moefp8.autograd import inference_only
+from moefp8 import ops
+from moefp8.core import checks
+from moefp8.core.autograd import inference_only
 from moefp8.reference import Pair
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moefp8.constants import FP8_MAX, MIN_SCALE, SCALE_BLOCK, blocks
+from moefp8.core.constants import FP8_MAX, MIN_SCALE, SCALE_BLOCK, blocks
 
 FP8 = torch.float8_e4m3fn
 LABEL_BLOCK = 128  # rows that share an expert in DeepGEMM's contiguous layout

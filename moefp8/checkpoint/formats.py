@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from moefp8.constants import SCALE_BLOCK
+from moefp8.core.constants import SCALE_BLOCK
 
 # What one scale may cover.
 TENSOR, CHANNEL, BLOCK = "tensor", "channel", "block"

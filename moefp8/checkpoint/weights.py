@@ -10,7 +10,7 @@ from torch import Tensor
 from moefp8 import reference
 from moefp8.checkpoint.formats import BLOCK, CHANNEL, TENSOR, refuse
 from moefp8.checkpoint.reader import Checkpoint
-from moefp8.constants import SCALE_BLOCK, blocks, round_up
+from moefp8.core.constants import SCALE_BLOCK, blocks, round_up
 from moefp8.reference import Pair
 
 STORED_FP8 = "F8_E4M3"

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moefp8.checkpoint.reader import INDEX, OWN_INDEX, SINGLE_FILE, VERSION, VERSION_KEY
-from moefp8.constants import SCALE_BLOCK
+from moefp8.core.constants import SCALE_BLOCK
 
 README = "README.md"
 NOTICE_TITLE = "## Load this checkpoint with moefp8"

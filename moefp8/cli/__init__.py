@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from moefp8.kernels import support
+from moefp8.kernels.runtime import support
 
 DTYPES = ("bfloat16", "float16", "float32")
 INTERRUPTED = 130

@@ -6,9 +6,10 @@ import torch
 
 from moefp8 import kernels
 from moefp8.cli.devices import choose_device, describe_path
-from moefp8.cli.gemm_report import report
-from moefp8.cli.selftest import self_test
-from moefp8.kernels import blackwell_choice, launch, support
+from moefp8.diagnostics.gemm_report import report
+from moefp8.diagnostics.selftest import self_test
+from moefp8.kernels.runtime import launch, support
+from moefp8.kernels.tuning import blackwell_choice
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,7 +9,8 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM
 
 from moefp8.cli.devices import choose_device_map
-from moefp8.hf import accuracy, from_pretrained
+from moefp8.diagnostics import accuracy
+from moefp8.hf import from_pretrained
 from moefp8.hf.experts import find_experts
 from moefp8.hf.source import Source, skeleton
 

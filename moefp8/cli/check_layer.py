@@ -8,10 +8,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from moefp8 import checks
-from moefp8.cli import timing
-from moefp8.cli.selftest import FLOAT_BOUND, WIDTH, random_routing, self_test, worst_row
-from moefp8.constants import SCALE_BLOCK
+from moefp8.core import checks
+from moefp8.core.constants import SCALE_BLOCK
+from moefp8.diagnostics import timing
+from moefp8.diagnostics.selftest import FLOAT_BOUND, WIDTH, random_routing, self_test, worst_row
 from moefp8.hf.experts import ExpertsForm, find_experts
 from moefp8.hf.random_weights import random_experts
 from moefp8.hf.source import Source, skeleton

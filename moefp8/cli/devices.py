@@ -3,7 +3,7 @@
 import torch
 
 from moefp8 import kernels
-from moefp8.kernels import support
+from moefp8.kernels.runtime import support
 
 LOOP_NAMES = {"hopper": "Hopper", "portable": "portable", "blackwell": "Blackwell"}
 

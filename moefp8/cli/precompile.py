@@ -5,10 +5,11 @@ import argparse
 import torch
 from tqdm.auto import tqdm
 
-from moefp8 import checks, kernels
+from moefp8 import kernels
+from moefp8.core import checks
 from moefp8.hf.experts import find_experts
 from moefp8.hf.source import Source, skeleton
-from moefp8.kernels import support
+from moefp8.kernels.runtime import support
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moefp8.checkpoint.weights import Packing, quantize_matrix, stack_experts
-from moefp8.checks import FLOATS
-from moefp8.constants import blocks
+from moefp8.core.checks import FLOATS
+from moefp8.core.constants import blocks
 from moefp8.layers import FP8Experts
 from moefp8.reference import FP8, Pair
 

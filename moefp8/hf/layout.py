@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
 from moefp8.checkpoint.formats import refuse
 from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.weights import STORED_FLOATS, STORED_FP8, Packing
-from moefp8.constants import SCALE_BLOCK
+from moefp8.core.constants import SCALE_BLOCK
 from moefp8.hf.experts import WEIGHTS, find_experts
 
 

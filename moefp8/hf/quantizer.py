@@ -9,9 +9,9 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from moefp8 import checks
 from moefp8.checkpoint.weights import SCALE_SUFFIX
-from moefp8.constants import blocks
+from moefp8.core import checks
+from moefp8.core.constants import blocks
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.saving import install_save
 from moefp8.layers import FP8Experts, FP8Linear

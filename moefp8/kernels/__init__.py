@@ -1,14 +1,14 @@
 """The host side of the GPU kernels: choose a Spec, load its kernel, launch it."""
 
-from moefp8.kernels.cache import cache_dir, precompile
-from moefp8.kernels.catalogue import all_specs, expert_specs, linear_specs, router_specs
 from moefp8.kernels.grouped_contiguous import grouped_gemm, labelled_gemm
 from moefp8.kernels.layer import experts, routed_experts
 from moefp8.kernels.masked import masked_gemm
-from moefp8.kernels.memory import addressable, empty_quantized
 from moefp8.kernels.product import gemm
 from moefp8.kernels.rowwise import quantize, route
-from moefp8.kernels.support import run_on, why_not
+from moefp8.kernels.runtime.cache import cache_dir, precompile
+from moefp8.kernels.runtime.memory import addressable, empty_quantized
+from moefp8.kernels.runtime.support import run_on, why_not
+from moefp8.kernels.tuning.catalogue import all_specs, expert_specs, linear_specs, router_specs
 
 __all__ = [
     "addressable",

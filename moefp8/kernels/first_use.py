@@ -5,10 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from moefp8.constants import blocks
-from moefp8.kernels import heuristics, launch, support
-from moefp8.kernels.arguments import CONTIGUOUS, Problem
-from moefp8.kernels.spec import GemmSpec
+from moefp8.core.constants import blocks
+from moefp8.kernels.config.arguments import CONTIGUOUS, Problem
+from moefp8.kernels.config.spec import GemmSpec
+from moefp8.kernels.runtime import launch, support
+from moefp8.kernels.tuning import heuristics
 from moefp8.reference import FP8, Pair
 
 WITNESS = heuristics.portable(64, 128, "float32")

@@ -15,13 +15,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moefp8.constants import SCALE_BLOCK, blocks, ceil_div, round_up
-from moefp8.kernels import cache, first_use, heuristics, launch, memory, support
-from moefp8.kernels.arguments import CONTIGUOUS, Combine, Matrix, Problem, Routing, Rows, Sort
-from moefp8.kernels.cache import Kernel
-from moefp8.kernels.heuristics import Choice
-from moefp8.kernels.rowwise import NO_ROUTING, NO_SORT, route, routing_job
-from moefp8.kernels.spec import (
+from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div, round_up
+from moefp8.kernels import first_use
+from moefp8.kernels.config.arguments import (
+    CONTIGUOUS,
+    Combine,
+    Matrix,
+    Problem,
+    Routing,
+    Rows,
+    Sort,
+)
+from moefp8.kernels.config.spec import (
     MAX_EXPERTS,
     SMALL_BLOCK,
     VECTOR,
@@ -30,6 +35,11 @@ from moefp8.kernels.spec import (
     CountSpec,
     QuantizeSpec,
 )
+from moefp8.kernels.rowwise import NO_ROUTING, NO_SORT, route, routing_job
+from moefp8.kernels.runtime import cache, launch, memory, support
+from moefp8.kernels.runtime.cache import Kernel
+from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.heuristics import Choice
 from moefp8.reference import Pair
 
 SCRATCH_LIMIT = 9 * 2**28  # bytes; longer batches run in chunks

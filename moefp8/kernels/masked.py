@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from moefp8.kernels.arguments import MASKED
-from moefp8.kernels.heuristics import Choice, Shape
+from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.product import multiply
+from moefp8.kernels.tuning.heuristics import Choice, Shape
 from moefp8.reference import Pair
 
 

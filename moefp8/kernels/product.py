@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moefp8.kernels import first_use, heuristics, launch, memory, support
-from moefp8.kernels.arguments import DENSE, LABELLED, Problem
-from moefp8.kernels.heuristics import Choice, Shape
+from moefp8.kernels import first_use
+from moefp8.kernels.config.arguments import DENSE, LABELLED, Problem
+from moefp8.kernels.runtime import launch, memory, support
+from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.heuristics import Choice, Shape
 from moefp8.reference import Pair
 
 

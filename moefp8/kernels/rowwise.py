@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefp8.kernels import launch, memory
-from moefp8.kernels.arguments import Routing, Rows, Sort
-from moefp8.kernels.spec import MAX_EXPERTS, QuantizeSpec, RouteSpec
+from moefp8.kernels.config.arguments import Routing, Rows, Sort
+from moefp8.kernels.config.spec import MAX_EXPERTS, QuantizeSpec, RouteSpec
+from moefp8.kernels.runtime import launch, memory
 
 NO_SORT = Sort._make([0] * len(Sort._fields))
 NO_ROUTING = Routing._make([0] * len(Routing._fields))._replace(scale=0.0)

@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moefp8 import checks, kernels
+from moefp8 import kernels
+from moefp8.core import checks
 from moefp8.reference import FP8
 
 _SAME_WIDTH = {FP8: torch.uint8, torch.float32: torch.int32}

@@ -5,9 +5,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from moefp8 import checks, ops, reference
-from moefp8.autograd import inference_only
-from moefp8.constants import blocks
+from moefp8 import ops, reference
+from moefp8.core import checks
+from moefp8.core.autograd import inference_only
+from moefp8.core.constants import blocks
 from moefp8.layers import unfused
 from moefp8.layers.base import FP8Module, frozen
 from moefp8.quant import quantize_weight

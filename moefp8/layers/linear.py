@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moefp8 import checks
-from moefp8.constants import blocks
+from moefp8.core import checks
+from moefp8.core.constants import blocks
 from moefp8.layers.base import FP8Module, frozen
 from moefp8.matmul import gemm
 from moefp8.quant import quantize, quantize_weight

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moefp8 import checks, ops
-from moefp8.autograd import inference_only
+from moefp8 import ops
+from moefp8.core import checks
+from moefp8.core.autograd import inference_only
 from moefp8.layers.base import FP8Module, frozen
 from moefp8.layers.experts import FP8Experts
 from moefp8.routing import checked_options, route

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moefp8 import checks, ops, reference
-from moefp8.autograd import inference_only
-from moefp8.constants import blocks, ceil_div
+from moefp8 import ops, reference
+from moefp8.core import checks
+from moefp8.core.autograd import inference_only
+from moefp8.core.constants import blocks, ceil_div
 from moefp8.layers import unfused
 from moefp8.layers.experts import FP8Experts
 from moefp8.reference import FP8, Pair

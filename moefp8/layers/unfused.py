@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from moefp8 import checks, kernels, ops, reference
+from moefp8 import kernels, ops, reference
+from moefp8.core import checks
 from moefp8.reference import FP8, Pair
 
 if TYPE_CHECKING:

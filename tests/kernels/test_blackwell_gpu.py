@@ -5,8 +5,8 @@ import stand_in
 import torch
 
 from moefp8 import kernels
-from moefp8.cli.gemm_report import report
-from moefp8.kernels import support
+from moefp8.diagnostics.gemm_report import report
+from moefp8.kernels.runtime import support
 
 
 @pytest.mark.gpu

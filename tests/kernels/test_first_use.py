@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moefp8 import kernels, reference
-from moefp8.constants import blocks, ceil_div
-from moefp8.kernels import cache, first_use, heuristics, launch, layer, support
-from moefp8.kernels.blackwell_choice import variants
-from moefp8.kernels.blackwell_spec import BUFFERS, BlackwellSpec
+from moefp8.core.constants import blocks, ceil_div
+from moefp8.kernels import first_use, layer
+from moefp8.kernels.config.blackwell_spec import BUFFERS, BlackwellSpec
+from moefp8.kernels.runtime import cache, launch, support
+from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.blackwell_choice import variants
 
 CPU = torch.device("cpu")
 SPEC = BlackwellSpec(64, 128, "activations")

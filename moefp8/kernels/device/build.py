@@ -7,10 +7,9 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
-from moefp8.kernels import arguments
-from moefp8.kernels.blackwell_spec import BlackwellSpec
-from moefp8.kernels.device import blackwell_gemm, combine, gemm, ptx, quantize, route, sort
-from moefp8.kernels.spec import (
+from moefp8.kernels.config import arguments
+from moefp8.kernels.config.blackwell_spec import BlackwellSpec
+from moefp8.kernels.config.spec import (
     CombineSpec,
     CountSpec,
     GemmSpec,
@@ -19,11 +18,14 @@ from moefp8.kernels.spec import (
     RouteSpec,
     Spec,
 )
+from moefp8.kernels.device.gemm import blackwell_kernel, kernel
+from moefp8.kernels.device.isa import ptx
+from moefp8.kernels.device.moe import combine, quantize, route, sort
 
 _LAUNCHERS: dict[type, tuple[Any, ...]] = {
-    GemmSpec: (gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
-    PortableSpec: (gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
-    BlackwellSpec: (blackwell_gemm.launch, arguments.Problem, *[arguments.Matrix] * 3),
+    GemmSpec: (kernel.launch, arguments.Problem, *[arguments.Matrix] * 3),
+    PortableSpec: (kernel.launch, arguments.Problem, *[arguments.Matrix] * 3),
+    BlackwellSpec: (blackwell_kernel.launch, arguments.Problem, *[arguments.Matrix] * 3),
     QuantizeSpec: (quantize.launch, arguments.Rows, arguments.Sort, arguments.Routing),
     CountSpec: (sort.launch, arguments.Sort),
     CombineSpec: (combine.launch, arguments.Combine),
@@ -50,6 +52,6 @@ def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = 
         launcher(spec, *records, stream)
 
     ptx.ARCH.set(arch)
-    ptx.PATIENCE.set(blackwell_gemm.PATIENCE if isinstance(spec, BlackwellSpec) else None)
+    ptx.PATIENCE.set(blackwell_kernel.PATIENCE if isinstance(spec, BlackwellSpec) else None)
     compiled = cute.compile(entry, tuple(map(_placeholder, records)), stream, options=options)
     compiled.export_to_c(str(path), function_name=symbol)

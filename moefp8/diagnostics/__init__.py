@@ -1,0 +1,1 @@
+"""Self-tests, reports, accuracy and timing."""

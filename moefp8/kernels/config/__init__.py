@@ -1,0 +1,1 @@
+"""What host and device both read: Specs, argument records and tile arithmetic."""

@@ -1,0 +1,158 @@
+"""A Spec is a kernel's compile-time parameters and its cache key. No token count is in it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
+
+from moefp8.core.constants import SCALE_BLOCK, round_up
+
+Float = Literal["bfloat16", "float16", "float32"]
+Out = Float | Literal["swiglu"]  # "swiglu" activates and requantises to FP8
+Share = Literal["none", "weights", "activations"]
+Loop = Literal["hopper", "portable", "blackwell"]
+
+WARP = 32
+WARPGROUP = 128
+MMA_ROWS = 64  # the side of a WGMMA that has a fixed size
+WIDE = 128  # the token tile that is not swapped
+SHARED_BYTES = 232_448  # the most that one Hopper block may have
+PORTABLE_SHARED_BYTES = 101_376  # and one block on Ada or consumer Blackwell
+SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
+SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
+MAX_EXPERTS = 4096  # routing and sorting keep a word for each expert in shared memory
+SMALL_BLOCK = 256  # threads in a block of the kernels around the GEMMs
+VECTOR = 8  # values to a thread of those kernels: 16 bytes of BF16
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """A block-scaled GEMM for every layout, and any E, N and K, on Hopper's main loop."""
+
+    loop: ClassVar[Loop] = "hopper"
+    shared_limit: ClassVar[int] = SHARED_BYTES
+    tallest: ClassVar[int] = WIDE
+
+    tile_m: int  # tokens; under WIDE the operands are swapped, so that tokens take the narrow side
+    tile_n: int  # weight rows
+    share: Share = "none"  # the operand that a two-block cluster prefers to multicast
+    out: Out = "bfloat16"
+    gather: bool = False  # token rows come through a list of indices, not by TMA
+    depth: int = 1  # scale blocks of K in one stage
+    max_stages: int = 8
+
+    def __post_init__(self) -> None:
+        widths = (256,) if self.swiglu else (64, 128, 256) if self.swapped else (128, 256)
+        if self.tile_m not in (8, 16, 32, 64, WIDE) or self.tile_n not in widths:
+            raise ValueError(f"there is no kernel with the tile of {self}")
+        if self.depth > 1 and not self.swapped:
+            raise ValueError(f"a wide tile has depth 1, got {self}")
+
+    @cached_property
+    def swapped(self) -> bool:
+        return self.tile_m < WIDE
+
+    @cached_property
+    def swiglu(self) -> bool:
+        return self.out == "swiglu"
+
+    @cached_property
+    def columns(self) -> int:
+        """Of the result, in one tile. With SwiGLU each takes a gate row and an up row."""
+        return self.tile_n // 2 if self.swiglu else self.tile_n
+
+    @cached_property
+    def cluster(self) -> int:
+        return 1 if self.share == "none" else 2
+
+    @cached_property
+    def collective(self) -> bool:
+        """Whether a cluster's blocks make one MMA together, in place of multicasting."""
+        return False
+
+    @property
+    def held_tokens(self) -> int:
+        """Of a tile, those in one block's shared memory."""
+        return self.tile_m // 2 if self.collective else self.tile_m
+
+    @property
+    def takes_labels(self) -> bool:
+        """Whether it has the layout with a label for each row. Only the tallest tile does."""
+        return self.tile_m == self.tallest and not self.gather
+
+    @property
+    def math_groups(self) -> int:
+        return 1 if self.tile_n == MMA_ROWS and self.tile_m <= 16 else 2
+
+    @property
+    def group_tokens(self) -> int:
+        """Of a swapped tile, those that one warpgroup takes."""
+        return self.tile_m // self.math_groups if self.tile_n == MMA_ROWS else self.tile_m
+
+    # Shared memory: the stages' operands, the epilogue's buffers, then everything small.
+
+    @property
+    def operand_bytes(self) -> int:
+        return (self.tile_n + self.tile_m) * self.depth * SCALE_BLOCK
+
+    @property
+    def note_bytes(self) -> int:
+        """A stage's token scales, weight scales, tile and two barriers."""
+        return round_up((self.tile_m + 2) * self.depth * 4, 16) + 32
+
+    @property
+    def epilogue_bytes(self) -> int:
+        warps = self.math_groups * WARPGROUP // WARP
+        if self.swapped:
+            return self.swiglu * warps * self.tile_m * 4
+        return warps * (SLAB_BYTES + 64 if self.swiglu else SLABS * SLAB_BYTES)
+
+    @property
+    def stages(self) -> int:
+        room = self.shared_limit - self.epilogue_bytes - 32
+        return min(self.max_stages, room // (self.operand_bytes + self.note_bytes))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.operand_bytes + self.note_bytes) + self.epilogue_bytes + 32
+
+
+@dataclass(frozen=True)
+class PortableSpec(GemmSpec):
+    """The same GEMM on `cp.async` and `mma.sync`, which every GPU with FP8 has."""
+
+    loop = "portable"
+    shared_limit = PORTABLE_SHARED_BYTES
+    tallest = MMA_ROWS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.swapped or self.share != "none":
+            raise ValueError(f"the portable loop has no wide tile and no multicast, got {self}")
+
+
+@dataclass(frozen=True)
+class QuantizeSpec:
+    """Quantise rows, and beside that do one more step of the layer."""
+
+    dtype: Float
+    also: Literal["nothing", "sort", "route and sort", "swiglu"] = "nothing"
+
+
+@dataclass(frozen=True)
+class CountSpec:
+    """Count each expert's tokens in slices of a long batch, ahead of the sort."""
+
+
+@dataclass(frozen=True)
+class CombineSpec:
+    """The weighted sum of each token's expert rows."""
+
+    dtype: Float
+
+
+@dataclass(frozen=True)
+class RouteSpec:
+    """Top-k routing."""
+
+
+Spec = GemmSpec | QuantizeSpec | CountSpec | CombineSpec | RouteSpec

@@ -1,0 +1,1 @@
+"""The GEMM: its scheduler, pipeline, loaders, main loops and epilogues."""

@@ -1,0 +1,199 @@
+"""What happens to a finished tile: a plain store, or SwiGLU and requantising.
+
+No row beyond `tile.rows` is written, because it belongs to the next expert or to the caller.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
+
+from moefp8.core.constants import SCALE_BLOCK
+from moefp8.kernels.config.arguments import Matrix, Problem
+from moefp8.kernels.config.spec import MMA_ROWS, SLAB_BYTES, SLABS, WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.device.gemm import pipeline
+from moefp8.kernels.device.gemm.loaders import group_of
+from moefp8.kernels.device.gemm.pipeline import Tile
+from moefp8.kernels.device.isa import numerics, ptx
+from moefp8.kernels.device.isa.numerics import SIZE, across_lanes, larger, largest_magnitude
+
+SLAB_ROWS = 16
+SLAB_WIDTH = SLAB_BYTES // SLAB_ROWS
+MATH_WARPS = 2 * WARPGROUP // WARP
+
+
+class Output(NamedTuple):
+    matrix: Matrix
+    slab_map: Int64  # the tensor maps of a wide store: for a whole slab, and for one row of it
+    row_map: Int64
+
+
+class Part(NamedTuple):
+    """A warp's share of a tile."""
+
+    row: Int32  # its first token
+    first_pass: Int32  # in passes of 128 weight rows, or of 64 in a swapped tile
+    warp: Int32
+
+
+def _sync_math_warps() -> None:
+    cute.arch.barrier(barrier_id=1, number_of_threads=2 * WARPGROUP)
+
+
+def _in_slab(slab: Int32, row: Int32, chunk: Any) -> Int32:
+    return slab + pipeline.swizzled(row, chunk)
+
+
+@cute.jit
+def wide_store(
+    spec: Constexpr[GemmSpec], problem: Problem, out: Output, tile: Tile, part: Part, values: list
+) -> None:
+    """Each warp sends its rows out through slabs of its own, so no warp waits for another."""
+    lane = cute.arch.lane_idx()
+    columns = SLAB_WIDTH // SIZE[spec.out]
+    per_slab = columns // 2
+    count = len(values) // per_slab
+    batch = min(count, SLABS)
+    rows = tile.rows - part.row
+    row, group = tile.row + part.row, group_of(problem, tile)
+    slabs = pipeline.epilogue_memory(spec) + part.warp * SLABS * SLAB_BYTES
+    if rows > 0:
+        for first in cutlass.range_constexpr(0, count, batch):
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            cute.arch.sync_warp()
+            for i in cutlass.range_constexpr(batch):
+                some = values[(first + i) * per_slab : (first + i + 1) * per_slab]
+                _fill_slab(slabs + i * SLAB_BYTES, some, spec.out)
+            cute.arch.fence_proxy("async.shared", space="cta")
+            cute.arch.sync_warp()
+            column = tile.column + part.first_pass * SCALE_BLOCK + first * columns
+            if rows >= SLAB_ROWS:
+                with cute.arch.elect_one():
+                    for i in cutlass.range_constexpr(batch):
+                        at = (column + i * columns, row, group)
+                        ptx.tma_store(out.slab_map, at, slabs + i * SLAB_BYTES)
+            elif lane < rows:
+                for i in cutlass.range_constexpr(batch):
+                    at = (column + i * columns, row + lane, group)
+                    ptx.tma_store(out.row_map, at, slabs + i * SLAB_BYTES + lane * SLAB_WIDTH)
+            cute.arch.cp_async_bulk_commit_group()
+
+
+def _fill_slab(slab: Int32, values: list[Float32], dtype: str) -> None:
+    lane, words = cute.arch.lane_idx(), numerics.pack(values, dtype)
+    for j in range(len(words) // 4):
+        four = words[4 * j : 4 * j + 4]
+        if dtype == "float32":
+            address = _in_slab(slab, lane // 4, 2 * j + lane % 4 // 2) + lane % 2 * 8
+            ptx.store(address, *four[:2])
+            ptx.store(address + 8 * SLAB_WIDTH, *four[2:])
+        else:
+            ptx.store_matrices(_in_slab(slab, lane % 16, 2 * j + lane // 16), four)
+
+
+def _scale_address(out: Output, tile: Tile, row: Int32) -> Int64:
+    block = tile.column // SCALE_BLOCK * out.matrix.scale_block_stride
+    return out.matrix.scales + block + (tile.row + row) * out.matrix.scale_row_stride
+
+
+def wide_swiglu(spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]) -> None:
+    """A pass holds 64 gate columns and their up columns, so two passes hold one scale's worth.
+
+    The result's rows must be padded to whole scale blocks.
+    """
+    lane, half = cute.arch.lane_idx(), MMA_ROWS // 2
+    gates = [i for i in range(len(values)) if i // half % 2 == 0]
+    h = [numerics.swiglu(values[i], values[i + half]) for i in gates]
+    own_rows = [[v for i, v in enumerate(h) if i // 2 % 2 == r] for r in range(2)]
+    magnitudes = [across_lanes(largest_magnitude(row), larger, 1, 2) for row in own_rows]
+    memory = pipeline.epilogue_memory(spec)
+    if len(h) == half:  # the other warpgroup has the other pass
+        board = memory + MATH_WARPS * SLAB_BYTES + lane // 4 * 8
+        ptx.store(board + part.warp * 64, *magnitudes, where=lane % 4 == 0)
+        _sync_math_warps()
+        others = ptx.load(board + (part.warp ^ 4) * 64, Float32, 2)
+        magnitudes = [larger(*pair) for pair in zip(magnitudes, others, strict=True)]
+        _sync_math_warps()
+
+    slab = memory + part.warp * SLAB_BYTES
+    for r, row_values in enumerate(own_rows):
+        row = lane // 4 + 8 * r
+        scale, inverse = numerics.scale_and_inverse(magnitudes[r])
+        writes = (part.row + row < tile.rows) & (lane % 4 == 0) & (part.first_pass == 0)
+        ptx.store(_scale_address(out, tile, part.row + row), scale, where=writes)
+        for j in range(len(row_values) // 2):
+            pair = numerics.to_fp8(row_values[2 * j], row_values[2 * j + 1], inverse)
+            ptx.store_low(_in_slab(slab, row, j // 2) + j % 2 * 8 + lane % 4 * 2, pair, 16)
+    cute.arch.sync_warp()
+    chunks = len(h) // 8  # of 16 bytes in a row
+    start = out.matrix.address + tile.column + part.first_pass * MMA_ROWS + lane % chunks * 16
+    for first in range(0, SLAB_ROWS, WARP // chunks):
+        row = first + lane // chunks
+        words = ptx.load(_in_slab(slab, row, lane % chunks), count=4)
+        address = start + (tile.row + part.row + row) * out.matrix.row_stride
+        ptx.store(address, *words, where=part.row + row < tile.rows)
+    cute.arch.sync_warp()
+
+
+def _own_tokens(spec: GemmSpec, part: Part) -> list[tuple[int, Int32]]:
+    """For each token that a thread has of a swapped tile: its first value, and its row."""
+    first = part.row + cute.arch.lane_idx() % 4 * 2
+    return [(4 * j + i, 8 * j + i + first) for j in range(spec.group_tokens // 8) for i in range(2)]
+
+
+def swapped_store(
+    spec: GemmSpec, problem: Any, out: Output, tile: Tile, part: Part, values: list[Float32]
+) -> None:
+    """Straight from the registers, in whole sectors: a warp has 16 columns of each token.
+
+    The result's rows must be padded to whole 8 bytes.
+    """
+    lane, size, per_pass = cute.arch.lane_idx(), SIZE[spec.out], spec.group_tokens // 2
+    first = tile.column + part.first_pass * MMA_ROWS + part.warp % 4 * 16
+    start = out.matrix.address + group_of(problem, tile) * out.matrix.group_stride
+    for i in range(0, len(values), 4):
+        four, row = values[i : i + 4], part.row + i % per_pass * 2
+        if spec.out == "float32":
+            pieces = [
+                (lane % 4 * 2 + j % 2, lane // 4 + j // 2 * 8, [value])
+                for j, value in enumerate(four)
+            ]
+        else:
+            pieces = [(lane // 4, lane % 2 * 8 + (lane & 2) * 2, _along_rows(four, spec.out))]
+        for down, across, words in pieces:
+            column, step = first + across, i // per_pass * MMA_ROWS
+            address = start + (tile.row + row + down) * out.matrix.row_stride + Int64(column) * size
+            inside = (row + down < tile.rows) & (column + step < problem.n)
+            ptx.store(address + step * size, *words, where=inside)
+
+
+def _along_rows(values: list[Float32], dtype: str) -> list[Int32]:
+    """From two columns of two tokens, to four adjacent columns of one token."""
+    low, high = map(ptx.transposed, numerics.pack(values, dtype))
+    odd = cute.arch.lane_idx() % 2 == 1
+    other = cute.arch.shuffle_sync_bfly(select_(odd, low, high), 1)
+    return [select_(odd, other, low), select_(odd, high, other)]
+
+
+def swapped_swiglu(
+    spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]
+) -> None:
+    """Each of the eight warps has 16 of a token's 128 channels."""
+    warp, lane, half = part.warp, cute.arch.lane_idx(), len(values) // 2
+    h = [numerics.swiglu(values[i], values[i + half]) for i in range(half)]
+    board = pipeline.epilogue_memory(spec)
+    for i, row in _own_tokens(spec, part):
+        magnitude = across_lanes(largest_magnitude([h[i], h[i + 2]]), larger, 4, 8, 16)
+        ptx.store(board + (row * MATH_WARPS + warp) * 4, magnitude, where=lane < 4)
+    _sync_math_warps()
+    start = out.matrix.address + tile.column + warp * 16 + lane // 4
+    for i, row in _own_tokens(spec, part):
+        entry = board + row * MATH_WARPS * 4
+        magnitudes = ptx.load(entry, Float32, 4) + ptx.load(entry + 16, Float32, 4)
+        scale, inverse = numerics.scale_and_inverse(largest_magnitude(magnitudes))
+        pair, real = numerics.to_fp8(h[i], h[i + 2], inverse), row < tile.rows
+        address = start + (tile.row + row) * out.matrix.row_stride
+        ptx.store_low(address, pair, 8, where=real)
+        ptx.store_low(address + 8, pair >> 8, 8, where=real)
+        ptx.store(_scale_address(out, tile, row), scale, where=real & (warp == 0) & (lane < 4))
+    _sync_math_warps()

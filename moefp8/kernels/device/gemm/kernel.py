@@ -1,0 +1,145 @@
+"""The GEMM: persistent and warp-specialised, for every layout and both epilogues."""
+
+from typing import Any, TypeAlias
+
+import cutlass
+from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
+from cutlass.experimental.cuda import tensor_map as tma
+
+from moefp8.kernels.config.arguments import MASKED, Matrix, Problem
+from moefp8.kernels.config.spec import WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.device.gemm import mainloop, pipeline, scheduler, token_loader, weight_loader
+from moefp8.kernels.device.gemm.epilogues import SLAB_ROWS, SLAB_WIDTH, Output
+from moefp8.kernels.device.isa import ptx
+from moefp8.kernels.device.isa.numerics import SIZE
+
+Map: TypeAlias = GridConstant[tma.TensorMap]
+PREFETCH_WARPS = 8  # that prefetch a short GEMM's first lines; more delay its loads
+_BY_SIZE = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
+
+
+@cute.kernel
+def gemm(
+    spec: Constexpr[GemmSpec],
+    problem: Problem,
+    a: Matrix,
+    b: Matrix,
+    out: Matrix,
+    a_map: Map,
+    b_map: Map,
+    slab_map: Map,
+    row_map: Map,
+) -> None:
+    maps = ptx.map_address(a_map), ptx.map_address(b_map)
+    if cute.arch.warp_idx() == 1:
+        ptx.prefetch_map(maps[1])
+        ptx.prefetch_map(maps[0])
+    output = Output(out, ptx.map_address(slab_map), ptx.map_address(row_map))
+    _take_roles(spec, problem, a, b, output, maps)
+
+
+@cute.kernel
+def portable_gemm(
+    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Matrix
+) -> None:
+    _take_roles(spec, problem, a, b, Output(out, Int64(0), Int64(0)), (None, None))
+
+
+@cute.jit
+def _take_roles(
+    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Output, maps: tuple
+) -> None:
+    warp = cute.arch.warp_idx()
+    math_warps = spec.math_groups * WARPGROUP // WARP
+    producer_registers = 56 if spec.gather else 40
+    if warp == 0:
+        if ptx.is_one_lane():
+            pipeline.initialise(spec)
+    elif cutlass.const_expr(spec.swapped and not spec.gather):  # noqa: SIM102
+        if (warp >= 2) & (warp < 2 + PREFETCH_WARPS):
+            thread = cute.arch.thread_idx()[0] - 2 * WARP
+            weight_loader.prefetch_first_tile(spec, problem, b, thread)
+    _sync_cluster(spec)  # no barrier is used, from either block, before it exists
+
+    if warp < math_warps:
+        if cutlass.const_expr(not spec.swapped):
+            cute.arch.setmaxregister_increase((504 - producer_registers) // 2)
+        if warp == 0:
+            weight_loader.prefetch_weights(spec, problem, b)
+        mainloop.multiply(spec, problem, out, warp)
+    else:
+        if cutlass.const_expr(not spec.swapped):
+            cute.arch.setmaxregister_decrease(producer_registers)
+        role = warp - math_warps
+        if role == 0:
+            if cute.arch.block_idx()[0] % spec.cluster == 0:
+                scheduler.schedule(spec, problem)
+        elif role == 1:
+            weight_loader.load_weights(spec, problem, b, maps[1])
+        else:
+            token_loader.load_tokens(spec, problem, a, maps[0], role - 2)
+        if cutlass.const_expr(spec.loop == "portable"):
+            ptx.wait_for_copies()  # without TMA, a warp must not end before its loads have
+
+    if cutlass.const_expr(spec.cluster > 1):
+        _sync_cluster(spec)  # a block stays until its partner has stopped signalling it
+
+
+def _sync_cluster(spec: GemmSpec) -> None:
+    if spec.cluster == 1:
+        cute.arch.sync_threads()
+    else:
+        cute.arch.sync_warp()
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+
+
+def _tensor_map(address: Any, size: int, shape: list, strides: list, box: tuple) -> Any:
+    """Axes run from the contiguous one outward."""
+    return tma.create_tensor_map_tiled(
+        address,
+        _BY_SIZE[size],
+        [Int64(extent) for extent in shape],
+        [stride // 16 for stride in strides],
+        box,
+        swizzle=tma.TensorMapSwizzle.s128b,
+        l2_promotion=tma.TensorMapL2Promotion.l2_256b,
+    )
+
+
+def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[Any]:
+    """For a, b, a slab of the result and a row of it. One that goes unused repeats b's."""
+    groups = select_(problem.layout == MASKED, problem.experts, Int32(1))
+    box = weight_loader.weight_box(spec)
+    shape = [problem.k, problem.n, box[2], problem.experts]
+    strides = [b.row_stride, b.row_stride * problem.n, b.group_stride]
+    maps = [_tensor_map(b.address, 1, shape, strides, box)] * 4
+    if not spec.gather:
+        shape, strides = [problem.k, problem.m, groups], [a.row_stride, a.group_stride]
+        maps[0] = _tensor_map(a.address, 1, shape, strides, token_loader.token_box(spec))
+    if not (spec.swapped or spec.swiglu):
+        shape, strides = [problem.n, problem.m, groups], [out.row_stride, out.group_stride]
+        size = SIZE[spec.out]
+        for i, rows in ((2, SLAB_ROWS), (3, 1)):
+            maps[i] = _tensor_map(out.address, size, shape, strides, (SLAB_WIDTH // size, rows, 1))
+    return maps
+
+
+@cute.jit
+def launch(
+    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Matrix, stream: Any
+) -> None:
+    if cutlass.const_expr(spec.loop == "portable"):
+        kernel = portable_gemm(spec, problem, a, b, out)
+    else:
+        kernel = gemm(spec, problem, a, b, out, *tensor_maps(spec, problem, a, b, out))
+    kernel.launch(
+        grid=(problem.blocks, 1, 1),
+        block=((spec.math_groups + 1) * WARPGROUP, 1, 1),
+        cluster=(spec.cluster, 1, 1) if spec.cluster > 1 else None,
+        smem=spec.shared_bytes,
+        min_blocks_per_mp=2 if 2 * spec.shared_bytes + 1024 <= spec.shared_limit else 1,
+        preferred_smem_carveout=100,
+        stream=stream,
+        use_pdl=not ptx.is_ada(),
+    )

@@ -1,0 +1,200 @@
+"""The math warpgroups, on Hopper's WGMMA or on the portable loop's products.
+
+The tensor cores know nothing of scales, so each 128 channels are multiplied into scratch registers
+and then added, times the token's and the weights' scale, to a float32 accumulator. While one
+warpgroup adds, the other keeps the tensor cores busy. Every tile shape does the same operations in
+the same order, so a token's result does not depend on the tile that it falls in.
+
+A thread's value i of a [64, n] fragment is in row 16 * warp + lane // 4 + 8 * (i // 2 % 2) and
+column 8 * (i // 4) + 2 * (lane % 4) + i % 2.
+"""
+
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from moefp8.core.constants import SCALE_BLOCK
+from moefp8.kernels.config.arguments import Problem
+from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
+from moefp8.kernels.device.gemm import epilogues, pipeline, portable
+from moefp8.kernels.device.gemm.epilogues import Output, Part
+from moefp8.kernels.device.gemm.loaders import steps
+from moefp8.kernels.device.gemm.pipeline import Stage, Tile
+from moefp8.kernels.device.isa import mma, ptx
+from moefp8.kernels.device.isa.numerics import fma, times
+
+PASS = 128  # weight rows in one pass of a wide tile: a wider scratch would not fit the registers
+ROW = SCALE_BLOCK // 16  # one operand row, in a descriptor's units
+
+
+@cute.jit
+def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int32) -> None:
+    group = warp // 4
+    index, phase = Int32(0), Int32(0)
+    tile = pipeline.next_tile(spec, index, phase)
+    while tile.expert >= 0:
+        if cutlass.const_expr(spec.swapped):
+            part = _swapped_part(spec, warp)
+            index, phase = _swapped_tile(spec, problem, out, tile, part, index, phase)
+        elif tile.rows > MMA_ROWS:
+            # Each warpgroup takes 64 tokens through all the passes.
+            part = Part(group * MMA_ROWS + warp % 4 * 16, Int32(0), warp)
+            passes = spec.tile_n // PASS
+            index, phase = _wide_tile(spec, problem, out, tile, part, passes, index, phase)
+        elif (tile.rows > 0) & (group < spec.tile_n // PASS):
+            # An expert's short last tile: each takes the same 64 tokens through one pass.
+            part = Part(warp % 4 * 16, group, warp)
+            index, phase = _wide_tile(spec, problem, out, tile, part, 1, index, phase)
+        else:
+            for _step in cutlass.range(steps(spec, problem), unroll=1):
+                stage = pipeline.stage(spec, index)
+                ptx.wait(stage.full, phase)
+                pipeline.release(spec, stage)
+                index, phase = pipeline.advance(spec, index, phase)
+        tile = pipeline.next_tile(spec, index, phase)
+    if cutlass.const_expr(not spec.swapped):
+        cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores
+
+
+def _values(accumulator: Any) -> list[Float32]:
+    return [accumulator[i] for i in range(cute.size(accumulator))]
+
+
+@cute.jit
+def _wide_tile(
+    spec: Constexpr[GemmSpec],
+    problem: Problem,
+    out: Output,
+    tile: Tile,
+    part: Part,
+    passes: Constexpr[int],
+    index: Int32,
+    phase: Int32,
+) -> tuple[Int32, Int32]:
+    accumulator = cute.make_rmem_tensor(passes * PASS // 2, Float32)
+    accumulator.fill(0.0)
+    scratch = cute.make_rmem_tensor(PASS // 2, Float32)
+    first = _first_stage(spec, part)
+    # Unrolling saves two passes 2% of their cycles, and costs one pass 5%.
+    for _step in cutlass.range(steps(spec, problem), unroll=4 if passes == 2 else 1):
+        _wide_step(spec, accumulator, scratch, _moved(spec, first, index), phase)
+        index, phase = pipeline.advance(spec, index, phase)
+    if cutlass.const_expr(spec.swiglu):
+        epilogues.wide_swiglu(spec, out, tile, part, _values(accumulator))
+    else:
+        epilogues.wide_store(spec, problem, out, tile, part, _values(accumulator))
+    return index, phase
+
+
+def _first_stage(spec: GemmSpec, part: Part) -> Stage:
+    """Stage 0 as this thread reads it: its own scales, and descriptors for the operands.
+
+    They pass through a shuffle, or the assembler would work them out again before each product.
+    """
+    stage, lane, pinned = pipeline.stage(spec, 0), cute.arch.lane_idx(), cute.arch.make_warp_uniform
+    notes = pinned(stage.token_scales)
+    full, empty, weight_scales = (
+        notes + (address - stage.token_scales)
+        for address in (stage.full, stage.empty, stage.weight_scales)
+    )
+    return stage._replace(
+        weights=pinned(mma.descriptor(stage.weights) + part.first_pass * PASS * ROW),
+        tokens=pinned(mma.descriptor(stage.tokens) + (part.row & MMA_ROWS) * ROW),
+        token_scales=notes + (part.row + lane // 4) * 4,
+        weight_scales=weight_scales + (0 if spec.swiglu else part.first_pass * 4),
+        full=full,
+        empty=empty,
+    )
+
+
+def _moved(spec: GemmSpec, first: Stage, index: Int32) -> Stage:
+    descriptors = (d + index * (spec.operand_bytes // 16) for d in first[:2])
+    return Stage(*descriptors, *(address + index * spec.note_bytes for address in first[2:]))
+
+
+def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, phase: Int32) -> None:
+    size = cute.size(scratch)
+    passes = cute.size(accumulator) // size
+    ptx.wait(stage.full, phase)
+    for p in range(passes):
+        operands = [(stage.tokens, stage.weights + p * PASS * ROW)]
+        product = mma.start_products(operands, PASS, over=_values(scratch))
+        if p == 0:
+            # The scales are read while the tensor cores work. Without this fence the assembler
+            # moves their loads up, and the products' issue then stalls on them.
+            cute.arch.sync_warp()
+            token_scales = [ptx.load(stage.token_scales + i * 8 * 4, Float32) for i in range(2)]
+            if spec.swiglu or passes == 2:
+                weight_scales = ptx.load(stage.weight_scales, Float32, 2)
+            else:
+                weight_scales = [ptx.load(stage.weight_scales, Float32)]
+            scales = [[times(t, w) for t in token_scales] for w in weight_scales]
+        product = mma.finish_products(product)
+        if p == passes - 1:
+            pipeline.release(spec, stage)
+        for i, value in enumerate(product):
+            scale = scales[2 * i // size if spec.swiglu else p][i // 2 % 2]
+            accumulator[p * size + i] = fma(value, scale, accumulator[p * size + i])
+            scratch[i] = value
+
+
+@cute.jit
+def _swapped_tile(
+    spec: Constexpr[GemmSpec],
+    problem: Problem,
+    out: Output,
+    tile: Tile,
+    part: Part,
+    index: Int32,
+    phase: Int32,
+) -> tuple[Int32, Int32]:
+    """Weights take the MMA's 64 rows, in one or two passes, and tokens take its columns."""
+    passes = max(1, spec.tile_n // (2 * MMA_ROWS))
+    accumulator = cute.make_rmem_tensor(passes * spec.group_tokens // 2, Float32)
+    accumulator.fill(0.0)
+    for _step in cutlass.range(steps(spec, problem), unroll=1):
+        stage = pipeline.stage(spec, index)
+        if cutlass.const_expr(spec.loop == "portable"):
+            portable.step(spec, accumulator, part, stage, phase, tile.rows)
+        else:
+            _swapped_step(spec, accumulator, part, stage, phase)
+        index, phase = pipeline.advance(spec, index, phase)
+    if cutlass.const_expr(spec.swiglu):
+        epilogues.swapped_swiglu(spec, out, tile, part, _values(accumulator))
+    else:
+        epilogues.swapped_store(spec, problem, out, tile, part, _values(accumulator))
+    return index, phase
+
+
+def _swapped_part(spec: GemmSpec, warp: Int32) -> Part:
+    """The warpgroups split the weights, or the tokens if there is only one pass of weights."""
+    if spec.tile_n == MMA_ROWS:
+        return Part(warp // 4 * spec.group_tokens, Int32(0), warp)
+    return Part(Int32(0), warp // 4 * (spec.tile_n // (2 * MMA_ROWS)), warp)
+
+
+def _swapped_step(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, phase: Int32) -> None:
+    size = spec.group_tokens // 2
+    weights = mma.descriptor(stage.weights) + part.first_pass * MMA_ROWS * ROW
+    tokens = mma.descriptor(stage.tokens) + part.row * ROW
+    work = [(d, p) for d in range(spec.depth) for p in range(cute.size(accumulator) // size)]
+    operands = [
+        (weights + (d * spec.tile_n + p * MMA_ROWS) * ROW, tokens + d * spec.tile_m * ROW)
+        for d, p in work
+    ]
+    ptx.wait(stage.full, phase)
+    products = mma.start_products(operands, spec.group_tokens)
+    own = stage.token_scales + part.row * 4 + cute.arch.lane_idx() % 4 * 8
+    token_scales = [
+        [ptx.load(own + (d * spec.tile_m + row) * 4, Float32, 2) for row in range(0, 2 * size, 8)]
+        for d in range(spec.depth)
+    ]
+    weight_scales = [pipeline.weight_scale(spec, stage, part.first_pass, d, p) for d, p in work]
+    products = mma.finish_products(products)
+    pipeline.release(spec, stage)
+    for j, (d, p) in enumerate(work):
+        for i in range(size):
+            scale = times(token_scales[d][i // 4][i % 2], weight_scales[j])
+            at = p * size + i
+            accumulator[at] = fma(products[j * size + i], scale, accumulator[at])

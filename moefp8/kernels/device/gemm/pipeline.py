@@ -1,0 +1,146 @@
+"""The GEMM's shared memory, and the barriers that pass it between the warps.
+
+    scheduler --mailbox--> weight loader, token loaders --ring of stages--> math warpgroups
+
+A stage's `full` barrier completes when all its loads have landed. Its `empty` barrier completes
+when the math warps of *both* blocks of a cluster have read it, whether or not that tile was
+multicast, because the next tile may be. The first stage of a tile also tells the math warps which
+tile it is, and one last stage tells them that there are no more.
+"""
+
+from typing import Any, NamedTuple
+
+from cutlass import Float32, Int32, cute, select_
+
+from moefp8.core.constants import SCALE_BLOCK
+from moefp8.kernels.config.protocol import arrivals
+from moefp8.kernels.config.spec import GemmSpec
+from moefp8.kernels.device.isa import ptx
+
+CHUNK = 16  # bytes that one thread copies at a time; also the unit of the swizzle
+CHUNKS = SCALE_BLOCK // CHUNK
+
+
+class Tile(NamedTuple):
+    expert: Int32  # negative once there are no more tiles
+    row: Int32
+    column: Int32
+    rows: Int32
+    shared: Int32
+
+
+def words(tile: Tile) -> list[Any]:
+    return [tile.expert, tile.row, tile.column, tile.rows * 4 + tile.shared]
+
+
+def read_tile(address: Int32) -> Tile:
+    expert, row, column, rest = map(cute.arch.make_warp_uniform, ptx.load(address, count=4))
+    return Tile(expert, row, column, rest >> 2, rest & 3)
+
+
+class Stage(NamedTuple):
+    """Addresses. Operands are [depth, rows, 128] and swizzled; scales are [depth, rows or 2]."""
+
+    weights: Int32
+    tokens: Int32
+    token_scales: Int32
+    weight_scales: Int32
+    tile: Int32
+    full: Int32
+    empty: Int32
+
+
+class Mailbox(NamedTuple):
+    """Addresses. Each block has a mailbox, but only the first block's `empty` barrier is used."""
+
+    tile: Int32
+    full: Int32
+    empty: Int32
+
+
+def epilogue_memory(spec: GemmSpec) -> Int32:
+    return ptx.shared_memory() + spec.stages * spec.operand_bytes
+
+
+def stage(spec: GemmSpec, index: Any) -> Stage:
+    weights = ptx.shared_memory() + index * spec.operand_bytes
+    notes = epilogue_memory(spec) + spec.epilogue_bytes + index * spec.note_bytes
+    end = notes + spec.note_bytes
+    tokens = weights + spec.depth * spec.tile_n * SCALE_BLOCK
+    weight_scales = notes + spec.depth * spec.tile_m * 4
+    return Stage(weights, tokens, notes, weight_scales, end - 32, end - 16, end - 8)
+
+
+def swizzled(row: Any, chunk: Any) -> Int32:
+    """Where a chunk lies in rows of 128 bytes that TMA writes or reads."""
+    return row * SCALE_BLOCK + (chunk ^ (row & 7)) * CHUNK
+
+
+def weight_scale(spec: GemmSpec, read: Stage, first_pass: Int32, d: int, p: int) -> Float32:
+    """Of a warpgroup's pass p of 64 rows, at depth d of a swapped tile's stage."""
+    row = p if spec.swiglu else first_pass // 2
+    return ptx.load(read.weight_scales + 8 * d + 4 * row, Float32)
+
+
+def mailbox(spec: GemmSpec) -> Mailbox:
+    end = ptx.shared_memory() + spec.shared_bytes
+    return Mailbox(end - 32, end - 16, end - 8)
+
+
+def initialise(spec: GemmSpec) -> None:
+    """By one lane: the instruction takes one address at a time, and a loop over lanes is slow."""
+    counts, mail = arrivals(spec), mailbox(spec)
+    barriers = [(mail.full, counts.mail_full), (mail.empty, counts.mail_empty)]
+    for index in range(spec.stages):
+        own = stage(spec, index)
+        barriers += [(own.full, counts.stage_full), (own.empty, counts.stage_empty)]
+    for barrier, count in barriers:
+        ptx.barrier_init(barrier, count)
+    if not ptx.is_ada():
+        cute.arch.mbarrier_init_fence()
+
+
+def advance(spec: GemmSpec, index: Int32, phase: Int32) -> tuple[Int32, Int32]:
+    wraps = index == spec.stages - 1
+    return select_(wraps, Int32(0), index + 1), phase ^ Int32(wraps)
+
+
+def next_tile(spec: GemmSpec, index: Int32, phase: Int32) -> Tile:
+    first = stage(spec, index)
+    ptx.wait(first.full, phase)
+    return read_tile(first.tile)
+
+
+def release(spec: GemmSpec, read: Stage) -> None:
+    """One arrival from this math warp at each block of the cluster."""
+    lane = cute.arch.lane_idx()
+    if spec.cluster == 1:
+        ptx.arrive(read.empty, lane == 0)
+    else:
+        ptx.arrive_in_cluster(ptx.in_block(read.empty, lane & 1), lane < 2)
+
+
+def post(spec: GemmSpec, tile: Tile) -> None:
+    """Lane r puts its tile in the mailbox of block r."""
+    mail, lane = mailbox(spec), cute.arch.lane_idx()
+    if spec.cluster == 1:
+        ptx.store(mail.tile, *words(tile), where=lane == 0)
+        ptx.arrive(mail.full, lane == 0)
+    else:
+        there, full = (ptx.in_block(address, lane & 1) for address in (mail.tile, mail.full))
+        ptx.send_in_cluster(there, full, words(tile), lane < 2)
+
+
+def collect(spec: GemmSpec, phase: Int32) -> Tile:
+    mail = mailbox(spec)
+    ptx.wait(mail.full, phase)
+    return read_tile(mail.tile)
+
+
+def ask_for_next(spec: GemmSpec, one_lane: Any) -> None:
+    """One arrival from this loader warp, which has read its mailbox, at the scheduler."""
+    mail = mailbox(spec)
+    if spec.cluster == 1:
+        ptx.arrive(mail.empty, one_lane)
+    else:
+        ptx.arrive_in_cluster(ptx.in_block(mail.empty, 0), one_lane)

@@ -1,0 +1,82 @@
+"""The portable main loop's products, on `ldmatrix` and `mma.sync`.
+
+Four warps' fragments make up one of WGMMA's, so the epilogues are those of Hopper's swapped tiles.
+"""
+
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from moefp8.core.constants import SCALE_BLOCK
+from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
+from moefp8.kernels.device.gemm import pipeline
+from moefp8.kernels.device.gemm.epilogues import Part
+from moefp8.kernels.device.gemm.pipeline import Stage, swizzled
+from moefp8.kernels.device.isa import mma, ptx
+from moefp8.kernels.device.isa.numerics import fma, times
+
+RUN = 32  # tokens that are multiplied, or skipped, together
+
+
+@cute.jit
+def step(
+    spec: Constexpr[GemmSpec], accumulator: Any, part: Part, stage: Stage, phase: Int32, rows: Int32
+) -> None:
+    run = min(spec.group_tokens, RUN)
+    ptx.wait(stage.full, phase)
+    for d in cutlass.range_constexpr(spec.depth):
+        _run(spec, accumulator, part, stage, d, 0)
+    if cutlass.const_expr(run < spec.group_tokens):  # noqa: SIM102
+        if rows > run:
+            for d in cutlass.range_constexpr(spec.depth):
+                _run(spec, accumulator, part, stage, d, run)
+    cute.arch.sync_warp()
+    pipeline.release(spec, stage)
+
+
+def _run(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, d: int, first: int) -> None:
+    size, run = spec.group_tokens // 2, min(spec.group_tokens, RUN)
+    passes = cute.size(accumulator) // size
+    weight_row = d * spec.tile_n + part.first_pass * MMA_ROWS + part.warp % 4 * 16
+    token_row = d * spec.tile_m + part.row + first
+    operands = stage.weights + weight_row * SCALE_BLOCK, stage.tokens + token_row * SCALE_BLOCK
+    # Where FP8 is emulated, the assembler widens all the operands in sight at once, and spills.
+    unroll = 1 if spec.depth * passes * spec.group_tokens > RUN else 4
+    products = _products(*operands, passes, run, unroll)
+    own = stage.token_scales + token_row * 4 + cute.arch.lane_idx() % 4 * 8
+    token_scales = [ptx.load(own + row * 4, Float32, 2) for row in range(0, run, 8)]
+    for p in range(passes):
+        weight_scale = pipeline.weight_scale(spec, stage, part.first_pass, d, p)
+        for i in range(run // 2):
+            at, scale = p * size + first // 2 + i, times(token_scales[i // 4][i % 2], weight_scale)
+            accumulator[at] = fma(products[p * run // 2 + i], scale, accumulator[at])
+
+
+@cute.jit
+def _products(
+    weights: Int32, tokens: Int32, passes: Constexpr[int], n: Constexpr[int], unroll: Constexpr[int]
+) -> Any:
+    """One warp's [16, 128] by [n, 128] product for each pass, with their fragments end to end.
+
+    The addresses are those of the warp's first rows. A pass starts 64 rows after the last.
+    """
+    lane = cute.arch.lane_idx()
+    weights += swizzled(lane % 16, lane // 16)
+    tokens += swizzled((lane % 8 + lane // 16 * 8) % n, lane // 8 % 2)
+    values = cute.make_rmem_tensor(passes * n // 2, Float32)
+    values.fill(0.0)
+    for k in cutlass.range(0, SCALE_BLOCK, mma.MMA_DEPTH, unroll=unroll):
+        _add_products(values, weights ^ k, tokens ^ k, n)
+    return values
+
+
+def _add_products(values: Any, weights: Int32, tokens: Int32, n: int) -> None:
+    b = [w for row in range(0, n, 16) for w in mma.load_matrices(tokens, row * SCALE_BLOCK)]
+    for p, first in enumerate(range(0, cute.size(values), n // 2)):
+        a = mma.load_matrices(weights, p * MMA_ROWS * SCALE_BLOCK)
+        for j in range(n // 8):
+            places = range(first + 4 * j, first + 4 * j + 4)
+            sums = mma.multiply_add(a, b[2 * j : 2 * j + 2], [values[i] for i in places])
+            for i, value in zip(places, sums, strict=True):
+                values[i] = value

@@ -1,0 +1,133 @@
+"""The warp that fills the stages with weights, and tells the math warps which tile they are in."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, Uint32, cute, select_
+
+from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.kernels.config.arguments import Matrix, Problem
+from moefp8.kernels.config.protocol import weight_copy_lanes, weight_scale_lanes
+from moefp8.kernels.config.spec import MMA_ROWS, WARP, GemmSpec
+from moefp8.kernels.config.tiles import SHARED_WEIGHTS
+from moefp8.kernels.device.gemm import pipeline, scheduler
+from moefp8.kernels.device.gemm.loaders import copy_box, load_box, steps, when_to_ask, within_k
+from moefp8.kernels.device.gemm.pipeline import Stage, Tile
+from moefp8.kernels.device.isa import ptx
+
+PREFETCH = 2048  # bytes for each lane: over the grid, what memory delivers while the sort runs
+
+
+def weight_box(spec: GemmSpec) -> tuple[int, ...]:
+    """In [K, row, gate or up, expert]. A SwiGLU box is 64 gate rows and then their 64 up rows."""
+    if spec.swiglu:
+        return SCALE_BLOCK, MMA_ROWS, 2, 1
+    return SCALE_BLOCK, min(spec.tile_n, SCALE_BLOCK), 1, 1
+
+
+@cute.jit
+def prefetch_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix) -> None:
+    """While the sort still runs, start to bring weights that are sure to be needed into L2."""
+    if problem.sure_count > 0:
+        block = cute.arch.block_idx()[0]
+        expert = ptx.load(problem.sure_experts + block % problem.sure_count * problem.id_bytes)
+        start = (block // problem.sure_count * WARP + cute.arch.lane_idx()) * PREFETCH
+        size = (problem.n * (spec.tile_n // spec.columns) - 1) * b.row_stride
+        exists = (expert >= 0) & (expert < problem.experts) & (start + PREFETCH <= size)
+        ptx.prefetch(b.address + expert * b.group_stride + start, PREFETCH, exists)
+
+
+def prefetch_first_tile(spec: GemmSpec, problem: Any, b: Any, thread: Int32) -> None:
+    """A line for each thread, so that memory is busy while the pipeline starts.
+
+    The previous kernel may still write the weights. That is safe, because L2 sees its writes.
+    """
+    row = cute.arch.block_idx()[0] * spec.tile_n + (thread & (spec.tile_n - 1))
+    k = Int32(Uint32(thread) // spec.tile_n) * SCALE_BLOCK
+    exists = scheduler.is_one_row(spec, problem) & (row < problem.n) & (k < problem.k)
+    ptx.prefetch_line(b.address + row * b.row_stride + k, exists)
+
+
+def _weight_boxes(spec: GemmSpec, tile: Tile, step: Any) -> list[tuple]:
+    """Where a stage's boxes start, in the order that they lie in it."""
+    _, rows, halves, _ = weight_box(spec)
+    return [
+        ((step * spec.depth + d) * SCALE_BLOCK, tile.column + row, Int32(0), tile.expert)
+        for d in range(spec.depth)
+        for row in range(0, spec.tile_n // halves, rows)
+    ]
+
+
+def _weight_scales(spec: GemmSpec, problem: Any, b: Any, tile: Tile) -> tuple[Int64, Any]:
+    """The address of this lane's scale in a tile's first stage, and whether it has such a row.
+
+    Even lanes copy the scale of the tile's first 128 rows; odd lanes that of the rest.
+    """
+    lane, n_blocks = cute.arch.lane_idx(), Int32(blocks(Uint32(problem.n)))
+    row = Int32(Uint32(tile.column) // SCALE_BLOCK) + lane % 2 * (n_blocks if spec.swiglu else 1)
+    address = b.scales + tile.expert * b.scale_group_stride + row * b.scale_row_stride
+    return address + lane // 2 * b.scale_block_stride, row < n_blocks * (1 + spec.swiglu)
+
+
+def _load_weight_boxes(
+    spec: GemmSpec, b_map: Int64, tile: Tile, stage: Stage, step: Int32, policy: Int64
+) -> None:
+    boxes, size = _weight_boxes(spec, tile, step), spec.depth * spec.tile_n * SCALE_BLOCK
+    ptx.store(stage.tile, *pipeline.words(tile), where=step == 0)
+    ptx.arrive_expecting(stage.full, size)
+    for i, at in enumerate(boxes):
+        target, shared = stage.weights + i * (size // len(boxes)), tile.shared == SHARED_WEIGHTS
+        load_box(spec, target, stage.full, b_map, at, policy, shared, step + i)
+
+
+def _copy_weights(
+    spec: GemmSpec, problem: Any, b: Any, tile: Tile, stage: Stage, step: Int32
+) -> None:
+    lane, (_, rows, halves, _) = cute.arch.lane_idx(), weight_box(spec)
+    ptx.store(stage.tile, *pipeline.words(tile), where=(step == 0) & (lane == 0))
+    ptx.arrive(stage.full, lane == 0)
+    for i, (k, row, _, expert) in enumerate(_weight_boxes(spec, tile, step)):
+        for half in range(halves):
+            source = b.address + expert * b.group_stride + k
+            source += (Int64(row) + half * problem.n) * b.row_stride
+            target = stage.weights + (i * halves + half) * rows * SCALE_BLOCK
+            real = problem.n - row, problem.k - k
+            copy_box(target, source, b.row_stride, rows, real, lane, WARP)
+
+
+@cute.jit
+def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: Any) -> None:
+    lane = cute.arch.lane_idx()
+    copies_scale, copies = lane < weight_scale_lanes(spec), lane < weight_copy_lanes(spec)
+    policy = select_(problem.streamed != 0, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL))
+    count = steps(spec, problem)
+    asking = when_to_ask(count)
+
+    index, phase, turn = Int32(0), Int32(1), Int32(0)
+    tile = scheduler.next_tile(spec, problem, turn)
+    if problem.early == 0:
+        ptx.wait_for_previous_kernel()
+    while tile.expert >= 0:
+        scales, has_row = _weight_scales(spec, problem, b, tile)
+        for step in cutlass.range(count, unroll=1):
+            pipeline.ask_for_next(spec, step == asking)
+            stage = pipeline.stage(spec, index)
+            ptx.wait(stage.empty, phase)
+            if cutlass.const_expr(spec.loop == "portable"):
+                _copy_weights(spec, problem, b, tile, stage, step)
+            else:
+                with cute.arch.elect_one():
+                    _load_weight_boxes(spec, b_map, tile, stage, step, policy)
+            real = has_row & within_k(spec, problem, step, lane // 2)
+            ptx.copy(stage.weight_scales + lane * 4, scales, 4, real, where=copies_scale)
+            scales = ptx.stepped(scales, spec.depth * b.scale_block_stride)
+            ptx.arrive_after_copies(stage.full, copies)
+            index, phase = pipeline.advance(spec, index, phase)
+        turn += 1
+        tile = scheduler.next_tile(spec, problem, turn)
+
+    last = pipeline.stage(spec, index)
+    ptx.wait(last.empty, phase)
+    ptx.store(last.tile, *pipeline.words(tile), where=lane == 0)
+    ptx.arrive(last.full, lane == 0)
+    ptx.arrive(last.full, copies)

@@ -1,0 +1,1 @@
+"""Instructions and number formats."""

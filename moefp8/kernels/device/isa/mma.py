@@ -1,0 +1,59 @@
+"""The tensor cores' instructions: `mma.sync` for any GPU with FP8, and Hopper's WGMMA."""
+
+from collections.abc import Sequence
+
+from cutlass import Float32, Int32
+
+from moefp8.kernels.device.isa.ptx import asm, registers
+
+MMA_DEPTH = 32  # FP8 values along K in one instruction
+_SWIZZLED_ROWS = 0x40000040  # a descriptor's high word: 128-byte swizzle, 1024 bytes to 8 rows
+
+
+def load_matrices(address: Int32, skip: int) -> list[Int32]:
+    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers(0, 4)}, [$4 + {skip}];"
+    return asm(text, address, outputs=[Int32] * 4)
+
+
+def multiply_add(a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> list[Float32]:
+    """One warp's [16, 32] by [8, 32] product."""
+    operands = ", ".join(registers(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    text = f"mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {operands};"
+    return asm(text, *a, *b, *c, outputs=[Float32] * 4)
+
+
+def descriptor(address: Int32) -> Int32:
+    """The low word that describes an operand tile. It counts in units of 16 bytes."""
+    return ((address & 0x3FFFF) >> 4) | (1 << 16)
+
+
+def start_products(
+    pairs: Sequence[tuple[Int32, Int32]], n: int, over: Sequence[Float32] = ()
+) -> list[Float32]:
+    """Start a [64, 128] by [n, 128] product for each pair of descriptors.
+
+    Returns their fragments end to end, which only `finish_products` may touch. They take the
+    registers of the earlier fragments `over`, if given; the assembler would otherwise spill.
+    """
+    size = n // 2
+    total = size * len(pairs)
+    lines = ["{ .reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
+    for step in range(128 // MMA_DEPTH):
+        for i in range(len(pairs)):
+            for side, name in enumerate("ab"):
+                lines.append(f"add.s32 low, ${total + 2 * i + side}, {step * MMA_DEPTH // 16};")
+                lines.append(f"mov.b64 {name}, {{low, {_SWIZZLED_ROWS}}};")
+            lines.append(
+                f"wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 "
+                f"{registers(i * size, size)}, a, b, {int(step > 0)}, 1, 1;"
+            )
+    lines.append("wgmma.commit_group.sync.aligned; }")
+    inputs = [*(d for pair in pairs for d in pair), *over]
+    return asm("\n".join(lines), *inputs, outputs=[Float32] * total, in_place=len(over))
+
+
+def finish_products(fragments: list[Float32]) -> list[Float32]:
+    outputs = [Float32] * len(fragments)
+    return asm(
+        "wgmma.wait_group.sync.aligned 0;", *fragments, outputs=outputs, in_place=len(fragments)
+    )

@@ -1,0 +1,108 @@
+"""Arithmetic that several kernels share, so that a token gets the same bits from each of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute, select_
+
+from moefp8.core.constants import FP8_MAX, MIN_SCALE
+from moefp8.kernels.config.arguments import BFLOAT16, FLOAT32
+from moefp8.kernels.config.spec import WARP
+from moefp8.kernels.device.isa.ptx import asm, load
+
+SIZE = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+def _float(text: str, *inputs: Any) -> Float32:
+    return asm(text, *inputs, outputs=[Float32], pure=True)
+
+
+def times(a: Float32, b: Any) -> Float32:
+    """A product that the compiler may not merge into a later sum."""
+    return _float("mul.rn.f32 $0, $1, $2;", a, Float32(b))
+
+
+def fma(a: Float32, b: Float32, c: Float32) -> Float32:
+    return _float("fma.rn.f32 $0, $1, $2, $3;", a, b, c)
+
+
+def larger(a: Float32, b: Any) -> Float32:
+    """NaN wins, so that it reaches the scale and from there the token's result."""
+    return _float("max.NaN.f32 $0, $1, $2;", a, Float32(b))
+
+
+def largest_magnitude(values: Sequence[Float32]) -> Float32:
+    if len(values) == 1:
+        return _float("abs.f32 $0, $1;", values[0])
+    middle = len(values) // 2
+    return larger(largest_magnitude(values[:middle]), largest_magnitude(values[middle:]))
+
+
+def swiglu(gate: Float32, up: Float32) -> Float32:
+    """silu(g) = g/2 * (1 + tanh(g/2)), which takes one special-function instruction, not two."""
+    half = times(gate, 0.5)
+    return times(fma(half, _float("tanh.approx.f32 $0, $1;", half), half), up)
+
+
+def scale_and_inverse(magnitude: Float32) -> tuple[Float32, Float32]:
+    scale = larger(times(magnitude, 1 / FP8_MAX), MIN_SCALE)
+    return scale, _float("rcp.rn.f32 $0, $1;", scale)
+
+
+def to_fp8(low: Float32, high: Float32, inverse: Float32) -> Int32:
+    """Two scaled values in a word's low half."""
+    text = "{ .reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, $2, $1; cvt.u32.u16 $0, t; }"
+    return asm(text, times(low, inverse), times(high, inverse), outputs=[Int32], pure=True)
+
+
+def pack(values: Sequence[Float32], dtype: str) -> list[Any]:
+    """The words that hold these values in memory."""
+    if dtype == "float32":
+        return list(values)
+    text = f"cvt.rn.{'bf16x2' if dtype == 'bfloat16' else 'f16x2'}.f32 $0, $2, $1;"
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return [asm(text, *pair, outputs=[Int32], pure=True) for pair in pairs]
+
+
+def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
+    if dtype == "float32":
+        return [word.bitcast(Float32) for word in words]
+    if dtype == "bfloat16":
+        return [half.bitcast(Float32) for word in words for half in (word << 16, word & -65536)]
+    text = "{{ .reg .b16 low, high; mov.b32 {{low, high}}, $1; cvt.f32.f16 $0, {}; }}"
+    return [_float(text.format(half), word) for word in words for half in ("low", "high")]
+
+
+def load_float(address: Int64, index: Any, kind: Int32, where: Any) -> Float32:
+    """An element of an array whose type is known only at run time; zero unless `where`."""
+    wide = kind == FLOAT32
+    word = load(address + Int64(index) * 4, Float32, where=where & wide)
+    at = address + Int64(index) * 2
+    half = asm("ld.global.u16 $0, [$1];", at, outputs=[Int32], where=where & (kind != FLOAT32))
+    narrow = select_(kind == BFLOAT16, unpack([half], "bfloat16")[0], unpack([half], "float16")[0])
+    return select_(wide, word, narrow)
+
+
+def across_lanes(value: Any, merge: Callable[[Any, Any], Any], *distances: int) -> Any:
+    """Merge the values of the lanes whose numbers differ in these bits."""
+    for distance in distances:
+        value = merge(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def running_sum(value: Int32, lanes: int = WARP) -> Int32:
+    """Each of the first `lanes` lanes gets the sum of the values up to its own."""
+    lane = cute.arch.lane_idx()
+    for step in range(lanes.bit_length() - 1):
+        earlier = cute.arch.shuffle_sync_up(value, 1 << step, mask_and_clamp=0)
+        value += select_(lane >= 1 << step, earlier, Int32(0))
+    return value
+
+
+def count_lanes(condition: Any) -> Int32:
+    return Int32(cute.arch.popc(cute.arch.vote_ballot_sync(condition)))
+
+
+def quotient(a: Int32, b: Int32) -> Int32:
+    """Of non-negative integers, which spares the work of rounding negative ones down."""
+    return asm("div.u32 $0, $1, $2;", a, b, outputs=[Int32], pure=True)

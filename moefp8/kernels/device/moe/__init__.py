@@ -1,0 +1,1 @@
+"""The kernels around the GEMMs: route, sort, quantise and combine."""

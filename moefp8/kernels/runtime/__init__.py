@@ -1,0 +1,1 @@
+"""Which GPU this is, and how kernels are cached, loaded and launched on it."""

@@ -1,0 +1,68 @@
+"""Putting kernels on the current stream of a tensor's device."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefp8.kernels.config import arguments
+from moefp8.kernels.config.arguments import Matrix
+from moefp8.kernels.config.spec import Float, Spec
+from moefp8.kernels.runtime import cache, support
+from moefp8.kernels.runtime.cache import Kernel
+
+FLOAT_NAMES: dict[torch.dtype, Float] = {
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+    torch.float32: "float32",
+}
+FLOAT_CODES = {
+    torch.bfloat16: arguments.BFLOAT16,
+    torch.float16: arguments.FLOAT16,
+    torch.float32: arguments.FLOAT32,
+}
+MAX_INDEX = 2**31 - 2**16  # kernels count rows, tiles and threads in 32 bits
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def run(device: torch.device, launches: Iterable[tuple[Kernel, Any]]) -> None:
+    # Private calls, because their public wrappers take longer than a launch.
+    index = device.index
+    if index != torch._C._cuda_getDevice():
+        with torch.cuda.device(index):
+            return run(device, launches)
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    for kernel, records in launches:
+        kernel(records, stream)
+
+
+def one(device: torch.device, spec: Spec, *records: Any) -> None:
+    run(device, [(cache.load(spec, support.path(device).arch), records)])
+
+
+def prepared(records: tuple) -> Any:
+    """Records in the form that a kernel takes with no further work, for launching them again."""
+    import tvm_ffi
+
+    return tvm_ffi.convert(records)
+
+
+def matrix(data: Tensor, scale: Tensor | None = None) -> Matrix:
+    """Describe addressable data [groups, rows, columns], or one such group, and its scales."""
+    size, strides = data.element_size(), data.stride()
+    place = (data.data_ptr(), strides[0] * size, strides[-2] * size)
+    if scale is None:
+        return Matrix(*place)
+    strides = scale.stride()
+    return Matrix(*place, scale.data_ptr(), strides[0] * 4, strides[-2] * 4, strides[-1] * 4)
+
+
+def check_index(name: str, what: str, count: int) -> None:
+    if count > MAX_INDEX:
+        raise ValueError(f"{name} is too large for the kernels: {count} {what}, over {MAX_INDEX}")

@@ -1,0 +1,1 @@
+"""Which Spec to run: costs, heuristics and the catalogue."""

@@ -1,0 +1,107 @@
+"""Every kernel compiles with no GPU, no spills, and nothing that its GPU lacks or serialises.
+
+The checks read the machine code itself, and each is shown a kernel that it must reject.
+"""
+
+import importlib.metadata
+import re
+import subprocess
+
+import pytest
+from variants import everything, name
+
+from moefp8.kernels import layer
+from moefp8.kernels.config.spec import MAX_EXPERTS, SHARED_BYTES, GemmSpec, PortableSpec
+
+pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
+SHARED_LIMITS = {"sm_89": 99 * 1024, "sm_100a": 227 * 1024, "sm_120a": 99 * 1024}
+
+
+def machine_code(spec, folder, arch="sm_90a"):
+    from moefp8.kernels.device.build import build
+
+    build(spec, arch, folder / "kernel.o", "launch", keep_assembly=True)
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    nvdisasm = next(file.locate() for file in files if file.name == "nvdisasm")
+    (cubin,) = folder.glob("*.cubin")
+    return subprocess.run(
+        [nvdisasm, "-c", cubin], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def spills(code):
+    return re.findall(r"\b(?:STL|LDL)\b", code)
+
+
+def is_serialised(code):
+    """Only the last WGMMA of each batch, of four or more, should set a barrier to wait on."""
+    products = re.findall(r"QGMMA.*", code)
+    assert products
+    return 4 * sum("gsb0" in line for line in products) > len(products)
+
+
+@pytest.mark.parametrize("spec", everything("hopper"), ids=name)
+def test_the_kernel_compiles_cleanly(spec, tmp_path):
+    code = machine_code(spec, tmp_path)
+    assert "sm_90a" in code and not spills(code)
+    if isinstance(spec, GemmSpec):
+        assert not is_serialised(code)
+        assert "UTMALDG" in code and ("MULTICAST" in code) == (spec.share != "none")
+        assert ("USETMAXREG" in code) == (not spec.swapped)
+        assert spec.stages >= 3 and spec.shared_bytes <= SHARED_BYTES
+
+
+def hopper_only(folder):
+    """What the PTX in this folder has of the instructions that came after Ada."""
+    (assembly,) = folder.glob("*.ptx")
+    newer = r"wgmma|\.bulk|tensormap|cluster|griddepcontrol|try_wait|expect_tx|elect\.|stmatrix"
+    return set(re.findall(newer + r"|setmaxnreg|fence\.proxy|tcgen05", assembly.read_text()))
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+@pytest.mark.parametrize("spec", everything("portable"), ids=name)
+def test_the_portable_kernel_compiles_cleanly(spec, arch, tmp_path):
+    code = machine_code(spec, tmp_path, arch)
+    assert arch in code and not spills(code)
+    if arch == "sm_89":
+        assert not hopper_only(tmp_path)
+    if isinstance(spec, GemmSpec):
+        assert ("HMMA" if arch == "sm_100a" else "QMMA") in code
+        assert "LDGSTS" in code and "UTMALDG" not in code
+        assert spec.stages >= 2 and spec.shared_bytes <= min(SHARED_LIMITS.values())
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100f", "sm_120f"])
+def test_the_largest_portable_tile_compiles_for_the_other_targets(arch, tmp_path):
+    assert not spills(
+        machine_code(PortableSpec(64, 256, out="swiglu", gather=True), tmp_path, arch)
+    )
+
+
+def test_routing_and_sorting_fit_the_smallest_shared_memory():
+    from moefp8.kernels.device.moe import route, sort
+
+    alone, folded = route.WARPS * MAX_EXPERTS, sort.WARPS * layer.ROUTED_EXPERTS
+    most = max(sort.SHARED_BYTES, max(alone, folded) * route.WARP_BYTES)
+    assert most <= min(SHARED_LIMITS.values())
+
+
+def test_a_hopper_instruction_is_noticed(tmp_path):
+    machine_code(GemmSpec(8, 128), tmp_path)
+    assert hopper_only(tmp_path) >= {"wgmma", ".bulk", "griddepcontrol", "try_wait"}
+
+
+def test_a_spill_is_noticed(tmp_path):
+    assert spills(machine_code(GemmSpec(64, 256, depth=2), tmp_path))
+
+
+def test_a_serialised_wgmma_is_noticed(tmp_path, monkeypatch):
+    from moefp8.kernels.device.isa import mma
+
+    finish = mma.finish_products
+
+    def touch_too_early(fragments):
+        return finish([value + 1 for value in fragments])
+
+    monkeypatch.setattr(mma, "finish_products", touch_too_early)
+    assert is_serialised(machine_code(GemmSpec(128, 128), tmp_path))

@@ -1,0 +1,174 @@
+"""The kernel cache. Without a GPU, loading stops short of opening the library."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from moefp8 import kernels
+from moefp8.kernels.config.spec import CombineSpec, CountSpec
+from moefp8.kernels.runtime import cache
+from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.heuristics import Shape
+
+pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
+SPEC = CountSpec()
+load = cache.load.__wrapped__
+IMPORTS = (
+    "from moefp8.kernels.runtime import cache; from moefp8.kernels.config.spec import CountSpec; "
+)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEFP8_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("MOEFP8_NO_COMPILE", raising=False)
+    monkeypatch.setattr(cache, "_open", Path.read_bytes)
+    return tmp_path / "cache"
+
+
+def entries(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_first_use_fills_a_private_cache(folder):
+    assert load(SPEC).startswith(b"\x7fELF")
+    (entry,) = entries(folder)
+    assert not any(path.stat().st_mode & 0o077 for path in (entry, entry.parent, folder))
+
+
+def test_a_hit_does_not_import_the_compiler():
+    kernels.precompile([SPEC])
+    script = (
+        "import sys; cache._open = str; cache.load(CountSpec()); print('cutlass' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", IMPORTS + script], text=True) == "False\n"
+
+
+def test_a_miss_is_an_error_on_request(monkeypatch):
+    monkeypatch.setenv("MOEFP8_NO_COMPILE", "1")
+    with pytest.raises(RuntimeError, match=r"MOEFP8_NO_COMPILE.*CountSpec.*moefp8 precompile"):
+        load(SPEC)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda path: os.truncate(path, 1000), "damaged"),
+        (lambda path: os.truncate(path, 0), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"ELF", b"ELG", 1)), "damaged"),
+        (lambda path: path.chmod(0o666), "another user"),
+    ],
+)
+def test_a_bad_entry_is_never_loaded_and_is_repaired(spoil, reason, monkeypatch):
+    kernels.precompile([SPEC])
+    spoil(cache.entry_path(SPEC))
+    monkeypatch.setenv("MOEFP8_NO_COMPILE", "1")
+    with pytest.raises(RuntimeError, match=reason):
+        load(SPEC)
+    monkeypatch.setenv("MOEFP8_NO_COMPILE", "0")
+    load(SPEC)
+    monkeypatch.setenv("MOEFP8_NO_COMPILE", "1")
+    assert load(SPEC).startswith(b"\x7fELF")
+
+
+def test_a_read_only_cache_serves_hits_and_warns_of_misses(folder, monkeypatch):
+    def refuse(**options):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    kernels.precompile([SPEC])
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)  # permissions would not stop root
+    assert load(SPEC)
+    with pytest.warns(UserWarning, match="Read-only file system"):
+        assert load(CombineSpec("float16")).startswith(b"\x7fELF")
+    assert len(entries(folder)) == 1
+
+
+def test_eight_processes_fill_one_cache(folder, monkeypatch):
+    command = [sys.executable, "-c", IMPORTS + "cache.precompile([CountSpec()])"]
+    assert [job.wait() for job in [subprocess.Popen(command) for _ in range(8)]] == [0] * 8
+    assert entries(folder) == [cache.entry_path(SPEC)]
+    monkeypatch.setenv("MOEFP8_NO_COMPILE", "1")
+    assert load(SPEC)
+
+
+def test_the_key_covers_the_spec_the_architecture_and_the_compiler(monkeypatch):
+    paths = [cache.entry_path(SPEC), cache.entry_path(SPEC, "sm_100a")]
+    paths += [cache.entry_path(CombineSpec(dtype)) for dtype in ("float16", "float32")]
+    monkeypatch.setattr(cache, "DSL_VERSION", "0.0")
+    paths.append(cache.entry_path(SPEC))
+    assert len(set(paths)) == len(paths)
+
+
+def test_editing_any_file_that_a_kernel_is_built_from_changes_the_key(tmp_path):
+    """In a copy of the package, and for every file that the builder imports, however deep."""
+    package = Path(kernels.__file__).parents[1]
+    shutil.copytree(package, tmp_path / "moefp8", ignore=shutil.ignore_patterns("__pycache__"))
+    script = """
+import json, pathlib, grimp
+
+def key_changes(module):
+    file, before = pathlib.Path(module.replace(".", "/") + ".py"), cache.entry_path(CountSpec())
+    file.write_text(file.read_text() + "EDITED = True\\n")
+    cache._source_digest.cache_clear()
+    return cache.entry_path(CountSpec()) != before
+
+graph = grimp.build_graph("moefp8", cache_dir=None)
+builder = "moefp8.kernels.device.build"
+modules = {builder, "moefp8.layers.experts", *graph.find_upstream_modules(builder)}
+print(json.dumps({module: key_changes(module) for module in modules}))
+"""
+    command = [sys.executable, "-c", IMPORTS + script]
+    changes = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    assert not changes.pop("moefp8.layers.experts")
+    assert "moefp8.kernels.device.isa.ptx" in changes and all(changes.values()), changes
+
+
+def test_the_keys_compiler_version_is_the_pinned_one():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    (pin,) = (line for line in project["dependencies"] if "cutlass-dsl" in line)
+    assert f"=={cache.DSL_VERSION};" in pin
+
+
+def test_precompile_names_an_unknown_architecture():
+    with pytest.raises(ValueError, match=r"arch must be one of sm_89, sm_90a, .*got 'sm_80'"):
+        kernels.precompile([SPEC], "sm_80")
+
+
+def test_precompile_refuses_a_loop_that_the_architecture_lacks():
+    with pytest.raises(ValueError, match=r"sm_89 cannot run GemmSpec.*loop='portable'"):
+        kernels.precompile(kernels.all_specs(), "sm_89")
+
+
+@settings(max_examples=600)
+@given(
+    tokens=st.integers(0, 17).flatmap(lambda bits: st.integers(1, 2**bits)),
+    top_k=st.integers(1, 10),
+    experts=st.integers(1, 512),
+    hidden=st.integers(1, 8192),
+    inter=st.integers(1, 16384) | st.integers(1, 64).map(lambda blocks: 128 * blocks),
+    sms=st.sampled_from([24, 78, 114, 132, 170]),
+    loop=st.sampled_from(["hopper", "portable", "blackwell"]),
+)
+def test_no_token_count_needs_a_kernel_that_precompile_left_out(
+    tokens, top_k, experts, hidden, inter, sms, loop
+):
+    listed = kernels.expert_specs(inter, torch.bfloat16, loop=loop)
+    for choice in heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms, loop):
+        assert choice.spec in listed and choice.blocks % choice.spec.cluster == 0
+    shape = Shape(experts, tokens, tokens, inter, hidden)
+    for choose in (heuristics.choose, heuristics.choose_labelled):
+        assert choose(shape, "float16", sms, loop=loop).spec in kernels.linear_specs(
+            torch.float16, loop
+        )
+    assert heuristics.choose_labelled(shape, "float16", sms, loop).spec.takes_labels

@@ -1,0 +1,64 @@
+"""Every kernel that the GPU tests launch. `variants.py [ARCH]` compiles them, with no GPU."""
+
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from moefp8 import kernels
+from moefp8.kernels.config.spec import GemmSpec
+from moefp8.kernels.runtime import support
+from moefp8.kernels.tuning.heuristics import Choice
+
+SHARES = ("none", "weights", "activations")
+
+
+def _loop_under_test():
+    gpu = torch.device("cuda", 0)
+    if torch.cuda.is_available() and not kernels.why_not(gpu):
+        return support.path(gpu).loop
+    return "hopper"
+
+
+def everything(loop):
+    """What the heuristic can pick, and on Hopper each tile with every multicast too."""
+    chosen = [spec for spec in kernels.all_specs(loop) if isinstance(spec, GemmSpec)]
+    shared = [
+        replace(spec, share=share)
+        for spec in chosen
+        for share in SHARES
+        if spec.loop == "hopper"
+        and spec.out in ("bfloat16", "swiglu")
+        and not (spec.gather and share == "activations")
+    ]
+    return list(dict.fromkeys(kernels.all_specs(loop) + shared))
+
+
+GEMMS = [spec for spec in everything(_loop_under_test()) if isinstance(spec, GemmSpec)]
+PLAIN = [spec for spec in GEMMS if not spec.gather]
+GATHERING = [spec for spec in GEMMS if spec.gather]
+
+
+def name(spec):
+    if not isinstance(spec, GemmSpec):
+        return "-".join([type(spec).__name__, *vars(spec).values()])
+    tile = f"{spec.tile_m}x{spec.tile_n}x{spec.depth}-{spec.stages}"
+    return f"{tile}-{spec.share}-{spec.out}" + "-gather" * spec.gather
+
+
+def forced(spec, blocks=132, counted=False):
+    return Choice(spec, blocks - blocks % spec.cluster, counted, streamed=counted)
+
+
+def precompile(specs, arch):
+    with ProcessPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(kernels.precompile, [[spec] for spec in specs], [arch] * len(specs)))
+
+
+if __name__ == "__main__":
+    arch = sys.argv[1] if sys.argv[1:] else support.ARCH
+    specs = everything(support.loop_for(arch))
+    precompile(specs, arch)
+    print(f"{len(specs)} kernels are in {kernels.cache_dir()}")
