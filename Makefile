@@ -7,24 +7,46 @@ READY := .venv/.ready
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o '^GPU')
 CONSTRAINTS := $(if $(GPU),,-c constraints-cpu.txt)
 
+# One test process on each core, so one thread in each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --dist worksteal
+
 OLDEST := 5.17
 OLDEST_DIR := .venv/transformers-$(OLDEST)
 # The real-model and packaging tests take minutes, and run on the latest release alone.
-MODEL_TESTS = $(filter-out %granite.py %packaging.py, \
+MODEL_TESTS = $(filter-out %granite.py %packaging.py tests/serving/%, \
 	$(shell grep -rlE 'transformers|tiny_models|moefp8\.(hf|cli)' tests --include='test_*.py' | sort))
 
-.PHONY: demo test lint has-gpu test-gpu-long test-gpu-sanitizer test-oldest-transformers
+ARCH ?= sm_90a
+BUNDLE := dist/moefp8-$(ARCH).tar.gz
+
+.PHONY: demo lint test test-all test-slow test-oldest-transformers
+.PHONY: has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle
 
 demo: $(READY)
 	$(BIN)/python examples/generate.py
 
-test: lint
-	$(BIN)/pytest
-
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+test: lint
+	$(PYTEST) -m 'not slow'
+
+test-all: test test-slow test-oldest-transformers
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
+
+# The source, and in kernel-cache/ every kernel that the tests launch, for a GPU with no compiler.
+gpu-bundle: $(READY)
+	rm -rf build/kernel-cache
+	mkdir -p dist
+	MOEFP8_CACHE_DIR=build/kernel-cache $(BIN)/python tests/support/variants.py $(ARCH)
+	git ls-files -z --cached --others --exclude-standard | tar -czf $(BUNDLE) --owner=0 --group=0 \
+		--ignore-failed-read --transform='s,^,moefp8/,' --null -T - -C build kernel-cache
+	@echo "Unpack $(BUNDLE), and in moefp8/ run: MOEFP8_CACHE_DIR=kernel-cache python -m pytest -m gpu"
 
 has-gpu: $(READY)
 	@$(BIN)/python -c "import sys, torch, moefp8.kernels as k; \
@@ -32,7 +54,7 @@ has-gpu: $(READY)
 
 test-gpu-long: has-gpu
 	MOEFP8_LONG_TESTS=1 $(BIN)/pytest tests/kernels/test_stress.py
-	$(BIN)/pytest tests/test_properties.py -m gpu --hypothesis-profile=long --hypothesis-show-statistics
+	$(BIN)/pytest tests/ops/test_properties.py -m gpu --hypothesis-profile=long --hypothesis-show-statistics
 
 # Torch's caching allocator would hide accesses beyond a tensor's end. racecheck's known reports are
 # explained in docs/architecture.md, and do not fail this.
@@ -46,7 +68,7 @@ test-oldest-transformers: export PYTHONPATH := $(abspath $(OLDEST_DIR))
 test-oldest-transformers: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 test-oldest-transformers: $(OLDEST_DIR)/.ready
 	$(BIN)/python -c "import transformers as t; assert t.__version__.startswith('$(OLDEST).')"
-	$(BIN)/pytest $(MODEL_TESTS)
+	$(PYTEST) -p xdist $(MODEL_TESTS)
 
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('moefp8 needs Python 3.11+')"

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
         replace_routers,
     )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "ExpertParallel",
     "FP8Experts",

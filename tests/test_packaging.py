@@ -14,6 +14,9 @@ import pytest
 from tiny_models import saved_model
 from tiny_tokenizer import save_tokenizer
 
+import moefp8
+
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
 
@@ -65,6 +68,10 @@ def test_generate_works_once_installed(repository, tmp_path, source):
     # The kernels are compiled from their source on the user's machine, so all of it must arrive.
     for file in (repository / "moefp8").rglob("*.py"):
         assert (packages / file.relative_to(repository)).is_file()
+    assert (packages / "moefp8" / "py.typed").is_file()
+    assert (packages / f"moefp8-{moefp8.__version__}.dist-info").is_dir()
+    version = run(python.with_name("moefp8"), "--version", cwd=tmp_path)
+    assert version == f"moefp8 {moefp8.__version__}\n"
     where = run(python, "-c", "import moefp8; print(moefp8.__file__)", cwd=tmp_path)
     assert Path(where.strip()).is_relative_to(packages)
 

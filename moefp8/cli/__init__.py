@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from moefp8 import __version__
 from moefp8.kernels.runtime import support
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -37,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="moefp8", description="Run the experts of mixture-of-experts models in FP8."
     )
+    parser.add_argument("--version", action="version", version=f"moefp8 {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, model: str | None = None) -> argparse.ArgumentParser:

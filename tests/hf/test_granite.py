@@ -12,6 +12,8 @@ import moefp8
 from moefp8.diagnostics import accuracy
 from moefp8.reference import FP8, dequantize
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def source():

@@ -1,6 +1,7 @@
 """A real model on two processes."""
 
 import granite_layer
+import pytest
 import torch.distributed as dist
 from granite_layer import GRANITE
 from ranks import run_ranks
@@ -8,6 +9,8 @@ from tiny_models import expert_layers, plain_load
 
 import moefp8
 from moefp8.diagnostics import accuracy
+
+pytestmark = pytest.mark.slow
 
 
 def predict_every_other(texts):

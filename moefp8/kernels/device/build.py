@@ -55,3 +55,8 @@ def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = 
     ptx.PATIENCE.set(blackwell_kernel.PATIENCE if isinstance(spec, BlackwellSpec) else None)
     compiled = cute.compile(entry, tuple(map(_placeholder, records)), stream, options=options)
     compiled.export_to_c(str(path), function_name=symbol)
+
+
+def load_unlinked(path: Path, symbol: str) -> Any:
+    """The kernel in an object file, through the DSL's own loader, where there is no linker."""
+    return getattr(cute.runtime.load_module(str(path), enable_tvm_ffi=True), symbol)

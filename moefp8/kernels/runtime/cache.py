@@ -146,10 +146,10 @@ def load(spec: Spec, arch: str = ARCH) -> Kernel:
     with tempfile.TemporaryDirectory() as folder:
         object_file = _compile(spec, arch, Path(folder))
         if shutil.which("cc") is None:
-            from cutlass import cute
+            from moefp8.kernels.device.build import load_unlinked
 
             warnings.warn("moefp8 cannot cache its kernels without a linker (cc)", stacklevel=1)
-            return getattr(cute.runtime.load_module(str(object_file), enable_tvm_ffi=True), SYMBOL)
+            return load_unlinked(object_file, SYMBOL)
         library = _link(object_file)
         try:
             _publish(library, path)

@@ -11,6 +11,7 @@ from moefp8.kernels.config.blackwell_spec import BlackwellSpec
 from moefp8.kernels.config.spec import SHARED_BYTES
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
+pytestmark = pytest.mark.slow
 
 SPECS = [spec for spec in kernels.all_specs("blackwell") if isinstance(spec, BlackwellSpec)]
 BUILDS = [(spec, "sm_100a") for spec in SPECS] + [(spec, "sm_100f") for spec in SPECS[::4]]

@@ -14,6 +14,7 @@ from moefp8.kernels import layer
 from moefp8.kernels.config.spec import MAX_EXPERTS, SHARED_BYTES, GemmSpec, PortableSpec
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
+pytestmark = pytest.mark.slow
 SHARED_LIMITS = {"sm_89": 99 * 1024, "sm_100a": 227 * 1024, "sm_120a": 99 * 1024}
 
 
