@@ -51,7 +51,19 @@ def read_index(path: Path) -> dict[str, str]:
     return files
 
 
-def no_weights(source: object, pickled: bool) -> Exception:
+def entry_point(folder: Path) -> Path:
+    for name in ENTRY_POINTS:
+        if (folder / name).exists():
+            return folder / name
+    raise _no_weights(folder, any((folder / name).exists() for name in PICKLES))
+
+
+def shard_names(folder: Path) -> list[str]:
+    entry = entry_point(folder)
+    return [SINGLE_FILE] if entry.name == SINGLE_FILE else sorted(set(read_index(entry).values()))
+
+
+def _no_weights(source: object, pickled: bool) -> Exception:
     if pickled:
         return ValueError(
             f"{source} is a pickle checkpoint ({PICKLES[0]}), which can run code as it loads. "
@@ -66,9 +78,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        entry = next((folder / name for name in ENTRY_POINTS if (folder / name).exists()), None)
-        if entry is None:
-            raise no_weights(folder, any((folder / name).exists() for name in PICKLES))
+        entry = entry_point(folder)
         index = {} if entry.name == SINGLE_FILE else read_index(entry)
         self.files = [folder / name for name in sorted(set(index.values()))] or [entry]
         self.tensors: dict[str, Stored] = {}

@@ -1,11 +1,11 @@
 """`moefp8 check MODEL --accuracy`."""
 
 import argparse
-import codecs
 import gc
 import math
 from pathlib import Path
 
+import charset_normalizer
 from transformers import AutoModelForCausalLM
 
 from moefp8.cli.devices import choose_device_map
@@ -48,15 +48,14 @@ def check_accuracy(args: argparse.Namespace) -> bool:
         raise ValueError(f"{source.name} and {original.name} have different vocabularies")
 
     result = accuracy.compare(texts, exact, rounded)
-    read = args.text or "four pages of Python's manual"
+    read = args.text or "moefp8's sample text"
     print(f"FP8 against {str(dtype).removeprefix('torch.')}, on {read}:\n{result}")
     return math.isfinite(result.kl)
 
 
 def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"--text {path} must be saved as UTF-8: {error}") from None
+    # Only Unicode: a guess between code pages could change the text without a word.
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "utf_32"]).best()
+    if text is None:
+        raise ValueError(f"--text {path} must be saved as UTF-8")
+    return str(text).replace("\r\n", "\n")

@@ -12,6 +12,7 @@ from moefp8.core import checks
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.diagnostics import timing
 from moefp8.diagnostics.selftest import FLOAT_BOUND, WIDTH, random_routing, self_test, worst_row
+from moefp8.hf import compat
 from moefp8.hf.experts import ExpertsForm, find_experts
 from moefp8.hf.random_weights import random_experts
 from moefp8.hf.source import Source, skeleton
@@ -104,14 +105,14 @@ def _fastest_bf16(
     times = {}
     if hasattr(module, "config"):
         for name in ("grouped_mm", "batched_mm") if gathered < GATHER_LIMIT else ("grouped_mm",):
-            module.config._experts_implementation_internal = name
+            compat.set_experts_implementation(module.config, name)
             try:
                 times[name] = _time(module, batches, device)
             except RuntimeError:  # it lacks this device or these sizes, or cannot be captured
                 continue
-        module.config._experts_implementation_internal = "eager"
+        compat.set_experts_implementation(module.config, "eager")
     times["eager"] = _time(module, batches[:1], device, graph=False)
     best = min(times, key=times.__getitem__)
     if best != "eager":
-        module.config._experts_implementation_internal = best
+        compat.set_experts_implementation(module.config, best)
     return times[best], best

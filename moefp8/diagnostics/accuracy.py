@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from pydoc_data.topics import topics
+from importlib import resources
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 WINDOW = 512  # tokens
 MAX_WINDOWS = 16  # the float model's logits are kept for each
-_PAGES = ("objects", "execmodel", "function", "import")
+SAMPLE_WINDOWS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +38,11 @@ class Accuracy:
 
 
 def windows(tokenizer: Any, text: str | None = None) -> list[Tensor]:
-    """The start of `text` in windows of tokens. By default, four pages of Python's manual."""
+    """The start of `text` in windows of tokens. By default, of the package's own sample."""
+    count = SAMPLE_WINDOWS if text is None else MAX_WINDOWS
     if text is None:
-        return [torch.tensor(tokenizer(topics[page]).input_ids[:WINDOW]) for page in _PAGES]
-    tokens = torch.tensor(tokenizer(text).input_ids[: WINDOW * MAX_WINDOWS])
+        text = resources.files(__package__).joinpath("sample.txt").read_text("utf-8")
+    tokens = torch.tensor(tokenizer(text).input_ids[: WINDOW * count])
     if len(tokens) < 2:
         raise ValueError(f"the text must have at least 2 tokens, got {len(tokens)}")
     return [window for window in tokens.split(WINDOW) if len(window) > 1]

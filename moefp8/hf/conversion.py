@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers.core_model_loading import dot_natural_key
 
 from moefp8.checkpoint import formats, partial, reader, writer
 from moefp8.checkpoint.weights import SCALE_SUFFIX, Weights, relative_error, stack_experts
 from moefp8.checkpoint.writer import Contents, Entry
+from moefp8.hf.compat import dot_natural_key
 from moefp8.hf.layout import Layout
 from moefp8.hf.source import Source, skeleton
 from moefp8.reference import Pair
@@ -126,11 +125,10 @@ def _counted(entries: list[Entry], bar: tqdm) -> Iterator[Entry]:
 
 
 def _carry(file: Path, copy: Path) -> None:
-    shutil.copyfile(file, copy)
+    data = file.read_bytes()
     if file.suffix == ".json":  # transformers reads only UTF-8 with no byte-order mark
-        data = file.read_bytes()
-        if (encoding := json.detect_encoding(data)) != "utf-8":
-            copy.write_bytes(data.decode(encoding).encode())
+        data = data.decode(json.detect_encoding(data)).encode()
+    copy.write_bytes(data)
 
 
 class _Plan:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from moefp8.checkpoint.weights import Packing, quantize_matrix, stack_experts
 from moefp8.core.checks import FLOATS
 from moefp8.core.constants import blocks
+from moefp8.hf import compat
 from moefp8.layers import FP8Experts
 from moefp8.reference import FP8, Pair
 
@@ -215,7 +216,7 @@ def _same_result(module: nn.Module, form: ExpertsForm, activation: Gate) -> bool
                 setattr(shell, leaf, None)
     if hasattr(shell, "config"):
         shell.config = copy.copy(shell.config)
-        shell.config._experts_implementation_internal = "eager"
+        compat.set_experts_implementation(shell.config, "eager")
 
     sizes = torch.tensor([[0.3], [1.0], [5.0], [100.0]], dtype=torch.float32, device="cpu")
     x, gates = draw(len(sizes), h) * sizes / h**0.5, draw(len(sizes), 2).abs()

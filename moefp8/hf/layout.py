@@ -1,28 +1,29 @@
 """Where each tensor of a checkpoint belongs in a model. transformers' own renamings decide."""
 
 import functools
-import inspect
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
 from moefp8.checkpoint.formats import refuse
 from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.weights import STORED_FLOATS, STORED_FP8, Packing
 from moefp8.core.constants import SCALE_BLOCK
+from moefp8.hf import compat
+from moefp8.hf.compat import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    get_model_conversion_mapping,
+    rename_source_key,
+)
 from moefp8.hf.experts import WEIGHTS, find_experts
+from moefp8.hf.linears import only_called
 
 
 class Place(NamedTuple):
@@ -143,7 +144,7 @@ class Layout:
         have = {place.key for place in places}
         tied = self.skeleton.all_tied_weights_keys
         have |= {a for pair in tied.items() for a, b in (pair, pair[::-1]) if b in have}
-        optional = list(self.skeleton._keys_to_ignore_on_load_missing or ())
+        optional = compat.optional_keys(self.skeleton)
         for converter in self._converters:  # a tensor that splits is located at its first target
             optional += [
                 re.escape(t) for t in converter.target_patterns[1:] if converter.was_used()
@@ -156,20 +157,17 @@ class Layout:
         """Whether an FP8Linear can stand for this weight's module."""
         if not place.known or place.converted or place.leaf != "weight":
             return False
-        module = self.skeleton.get_submodule(place.module)
-        parent, _, child = place.module.rpartition(".")
-        parent_class: Any = type(self.skeleton.get_submodule(parent))
-        wide = {
-            *(self.skeleton._keep_in_fp32_modules or ()),
-            *(self.skeleton._keep_in_fp32_modules_strict or ()),
-        }
+        wide = compat.float32_modules(self.skeleton)
         return (
-            type(module) is nn.Linear
-            and module is not self.skeleton.get_output_embeddings()
+            place.module in self._only_called
+            and self.skeleton.get_submodule(place.module)
+            is not self.skeleton.get_output_embeddings()
             and not any(re.search(name.replace("*", ".*"), place.key) for name in wide)
-            # Code that reads the weight itself would miss the scales.
-            and f".{child}.weight" not in _source(parent_class)
         )
+
+    @functools.cached_property
+    def _only_called(self) -> set[str]:
+        return only_called(self.skeleton, self.forms)
 
     def worth_quantizing(self, place: Place) -> bool:
         """Whether this is a linear layer's weight that other loaders read right in FP8."""
@@ -206,15 +204,3 @@ class Layout:
     def used_transforms(self) -> list[Any]:
         """The renamings that the located tensors took, which saving undoes."""
         return [transform for transform in self.transforms if transform.was_used()]
-
-
-@functools.cache
-def _source(kind: Any) -> str:
-    try:
-        return "".join(inspect.getsource(base) for base in kind.__mro__ if _is_model_code(base))
-    except (OSError, TypeError):  # a class that has no file
-        return ""
-
-
-def _is_model_code(kind: type) -> bool:
-    return issubclass(kind, nn.Module) and not kind.__module__.startswith("torch.")

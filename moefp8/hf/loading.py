@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.integrations.accelerate import get_device
 
 from moefp8.checkpoint.weights import SCALE_SUFFIX, STORED_FLOATS, Weights, stack_experts
+from moefp8.hf import compat
 from moefp8.hf.layout import Layout
 from moefp8.hf.parallel import RankWeights
 from moefp8.hf.quantizer import FP8ExpertsConfig
@@ -71,7 +71,7 @@ def from_pretrained(
     )
     model = result[0] if isinstance(result, tuple) else result
     model.name_or_path = model.config.name_or_path = source.name
-    model._weight_conversions = layout.used_transforms()
+    compat.set_conversions_made(model, layout.used_transforms())
     if isinstance(weights, RankWeights):
         weights.connect(model)
     if weights.requantized:
@@ -155,7 +155,7 @@ class Supplier:
     def _experts(self, key: str, names: list[str]) -> Pair:
         place = self.layout.locate(names[0])
         form = self.layout.forms[place.module]
-        device = torch.device(get_device(self.device_map, key, valid_torch_device=True))
+        device = torch.device(compat.get_device(self.device_map, key, valid_torch_device=True))
         tensors = self.weights.checkpoint.tensors
         pieces = (
             piece

@@ -1,7 +1,6 @@
 """Loading only this rank's experts, for `from_pretrained(..., expert_parallel=True)`."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from moefp8.checkpoint.weights import Weights
+from moefp8.hf import methods
 from moefp8.hf.experts import BIASES, ExpertsForm
 from moefp8.hf.layout import Layout
 from moefp8.layers.parallel import ExpertParallel, expert_share
@@ -67,11 +67,16 @@ class RankWeights(Weights):
         for name, form in self.forms.items():
             layer = ExpertParallel(model.get_submodule(name), form.experts, form.hidden, self.group)
             model.set_submodule(name, layer.train(model.training))
-        # A rank whose text has ended must go on serving its experts until the others' have too.
-        vars(model)["generate"] = functools.partial(type(model).generate, model, synced_gpus=True)
+        if model.can_generate():
+            methods.override(model, "generate", _generate)
         for part in model.modules():
             if isinstance(part, PreTrainedModel):
-                vars(part)["save_pretrained"] = _refuse_saving
+                methods.override(part, "save_pretrained", _refuse_saving)
+
+
+def _generate(model: Any, *args: Any, **options: Any) -> Any:
+    """A rank whose text has ended must go on serving its experts until the others' have too."""
+    return type(model).generate(model, *args, **{"synced_gpus": True} | options)
 
 
 def _refuse_saving(*args: Any, **options: Any) -> NoReturn:

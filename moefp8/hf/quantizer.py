@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.core import checks
 from moefp8.core.constants import blocks
+from moefp8.hf.compat import ConversionOps, mark_initialized
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.saving import install_save
 from moefp8.layers import FP8Experts, FP8Linear
@@ -77,7 +77,7 @@ class FP8ExpertsQuantizer(HfQuantizer):
         for name in self.supplier.linears if self.supplier else ():
             model.set_submodule(name, _linear_placeholder(model.get_submodule(name)))
         for layer in _fp8_modules(model):  # no initialiser may touch them
-            layer._is_hf_initialized = True  # type: ignore[assignment]
+            mark_initialized(layer)
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: Any) -> bool:
         module, _dot, leaf = param_name.rpartition(".")

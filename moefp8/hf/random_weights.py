@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.source import skeleton
 from moefp8.hf.swap import replace_experts
@@ -32,7 +33,7 @@ def random_model(config: PreTrainedConfig, device: torch.device | str, fp8: bool
                 model.set_submodule(name, forms[name].build(module))
             continue
         module.to_empty(device=device, recurse=False)
-        model._init_weights(module)
+        compat.init_weights(model, module)
         weight = module._parameters.get("weight")
         if weight is not None and weight.dim() == 2:
             embedding = isinstance(module, nn.Embedding)

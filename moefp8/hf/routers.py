@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -59,14 +60,21 @@ class _Routed:
     """Its bound method is the router's new forward.
 
     A method bound to the router itself would be lost in a pickle, and `torch.compile` would compile
-    each layer's partial anew.
+    each layer's partial anew. It holds its router weakly, so that `del model` frees both.
     """
 
     def __init__(self, router: Any, form: _Form) -> None:
-        self.router, self.form = router, form
+        self.router: Any = weakref.ref(router)
+        self.form = form
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"router": self.router(), "form": self.form}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.router, self.form = weakref.ref(state["router"]), state["form"]
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
-        router, form = self.router, self.form
+        router, form = self.router(), self.form
         for name, value in form.settings.items():
             if getattr(router, name) != value:  # the trial says nothing about other settings
                 return type(router).forward(router, hidden_states)

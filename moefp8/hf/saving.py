@@ -1,7 +1,6 @@
 """`save_pretrained` for a model with FP8 modules. It writes what `convert` writes."""
 
 import copy
-import functools
 import json
 import os
 import tempfile
@@ -11,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.utils.hub import convert_file_size_to_int
 
 from moefp8.checkpoint import reader, writer
 from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.checkpoint.writer import Contents, Entry
+from moefp8.hf import compat, methods
+from moefp8.hf.compat import dot_natural_key
 from moefp8.hf.layout import Layout, Place
 from moefp8.reference import FP8
 
@@ -27,10 +25,10 @@ _NO_EFFECT = ("safe_serialization", "save_peft_format", "save_original_format", 
 
 
 def install_save(model: nn.Module) -> None:
-    """Give each transformers model in `model` our save_pretrained, leaving its class alone."""
+    """Give each transformers model in `model` our save_pretrained."""
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
-            vars(part)["save_pretrained"] = functools.partial(save_pretrained, part)
+            methods.override(part, "save_pretrained", save_pretrained)
 
 
 def save_pretrained(
@@ -53,7 +51,7 @@ def save_pretrained(
     # What the folder holds stays until everything new is on disk.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
         new = Path(staging)
-        shards = contents.shards(convert_file_size_to_int(max_shard_size))
+        shards = contents.shards(compat.convert_file_size_to_int(max_shard_size))
         for name, entries in shards.items():
             writer.write_shard(new / name, entries)
         contents.write_index(new, list(shards))
@@ -81,15 +79,15 @@ def _plan(model: PreTrainedModel) -> tuple[Contents, dict[str, Any]]:
     _check_state(state, layout)
     scales = {key: state.pop(key + SCALE_SUFFIX) for key in layout.state if state[key].dtype == FP8}
     floats = {key: tensor for key, tensor in state.items() if key not in scales}
-    floats = remove_tied_weights_from_state_dict(floats, model)
+    floats = compat.remove_tied_weights_from_state_dict(floats, model)
 
     # Undo the renamings that loading made. FP8 weights take part by their shapes alone.
-    made = getattr(model, "_weight_conversions", None)
+    made = compat.conversions_made(model)
     steps = [step for transform in made or () for step in getattr(transform, "operations", ())]
     dequantized = any(hasattr(step, "hf_quantizer") for step in steps)
-    vars(layout.skeleton)["_weight_conversions"] = None if dequantized else made
+    compat.set_conversions_made(layout.skeleton, None if dequantized else made)
     shapes = {key: layout.state[key] for key in scales}
-    stored = revert_weight_conversion(layout.skeleton, floats | shapes)
+    stored = compat.revert_weight_conversion(layout.skeleton, floats | shapes)
 
     contents, kept, quantized = Contents(), {}, []
     for name in sorted(stored, key=dot_natural_key):

@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import glob
 import os
+import posixpath
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +21,18 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils.hub import cached_file, cached_files
 
 from moefp8.checkpoint import formats, reader
 from moefp8.checkpoint.reader import Checkpoint, read_json
+from moefp8.hf import compat
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
 WEIGHT_FILES = (
     *("*.safetensors", "*.safetensors.index*.json", "*.bin", "*.bin.index.json"),
     *("*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.onnx"),
 )
+GENERATION_CONFIG = "generation_config.json"
+_SETTINGS = (reader.CONFIG, GENERATION_CONFIG, formats.MODELOPT_CONFIG)
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 
@@ -46,25 +51,24 @@ class Source:
         self._local = os.path.isdir(self.name)
         if self._local:
             self.folder = Path(self.name, self._subfolder)
-            if not (self.folder / reader.CONFIG).is_file():
-                raise FileNotFoundError(f"{self.folder} holds no {reader.CONFIG}")
         elif os.path.isfile(self.name):
             raise NotADirectoryError(f"{self.name} is a file: name the model's folder")
         elif not isinstance(name, str) or self.name.startswith((".", os.sep)):
             raise FileNotFoundError(f"there is no folder {self.name}")
         else:
-            path = cached_file(self.name, reader.CONFIG, subfolder=self._subfolder, **self._hub)
-            self.folder = Path(str(path)).parent
+            snapshot = self._download(*_SETTINGS)
+            self.folder = snapshot / self._subfolder
             # Every other file comes from the same commit, even if the branch moves meanwhile.
-            snapshot = Path(str(path)).parents[len(Path(self._subfolder).parts)]
             self._hub["revision"] = snapshot.name
+        if not (self.folder / reader.CONFIG).is_file():
+            raise FileNotFoundError(f"{self.folder} holds no {reader.CONFIG}")
         self.settings = read_json(self.folder / reader.CONFIG)
 
     def quantization(self) -> dict[str, Any] | None:
         for settings in (self.settings, self.settings.get("text_config") or {}):
             if found := settings.get("quantization_config") or settings.get("compression_config"):
                 return found
-        if self._fetch(formats.MODELOPT_CONFIG):
+        if (self.folder / formats.MODELOPT_CONFIG).is_file():
             return read_json(self.folder / formats.MODELOPT_CONFIG).get("quantization")
         return None
 
@@ -74,7 +78,7 @@ class Source:
 
     def config(self, **overrides: Any) -> tuple[PreTrainedConfig, dict[str, Any]]:
         """The config of the float model, and those of `overrides` that are not settings of it."""
-        settings = PreTrainedConfig._decode_special_floats(copy.deepcopy(self.settings))
+        settings = compat.decode_special_floats(copy.deepcopy(self.settings))
         for part in (settings, settings.get("text_config") or {}):
             for key in ("quantization_config", "compression_config", "auto_map"):
                 part.pop(key, None)
@@ -92,8 +96,8 @@ class Source:
             raise ValueError(f"{self.folder / reader.CONFIG} is not valid: {error}") from error
 
     def generation_config(self) -> GenerationConfig:
-        if self._fetch("generation_config.json"):
-            return GenerationConfig.from_dict(read_json(self.folder / "generation_config.json"))
+        if (self.folder / GENERATION_CONFIG).is_file():
+            return GenerationConfig.from_dict(read_json(self.folder / GENERATION_CONFIG))
         return GenerationConfig.from_model_config(copy.deepcopy(self.settings))
 
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
@@ -109,41 +113,30 @@ class Source:
 
     def checkpoint(self) -> Checkpoint:
         if not self._local:
-            entry = next((name for name in reader.ENTRY_POINTS if self._fetch(name)), None)
-            if entry is None:
-                raise reader.no_weights(self.name, pickled=False)
-            if entry != reader.SINGLE_FILE:
-                shards = sorted(set(reader.read_index(self.folder / entry).values()))
-                cached_files(self.name, shards, subfolder=self._subfolder, **self._hub)
+            self._download(*reader.ENTRY_POINTS)
+            self._download(*map(glob.escape, reader.shard_names(self.folder)))
         return Checkpoint(self.folder)
 
     def side_files(self) -> list[Path]:
         """The tokenizer, the generation config, the licence: whatever is not weights or config."""
         if not self._local:
-            options = {key: value for key, value in self._hub.items() if key != "proxies"}
-            prefix = f"{self._subfolder}/" if self._subfolder else ""
-            skipped = [*WEIGHT_FILES, f"{prefix}*/*"]
             with contextlib.suppress(LocalEntryNotFoundError):  # offline, the cache is all there is
-                snapshot_download(
-                    self.name, allow_patterns=f"{prefix}*", ignore_patterns=skipped, **options
-                )
+                self._download("*", skip=(*WEIGHT_FILES, "*/*"))
         return sorted(
             file
             for file in self.folder.iterdir()
             if file.is_file() and not any(map(file.match, (reader.CONFIG, ".*", *WEIGHT_FILES)))
         )
 
-    def _fetch(self, file: str) -> bool:
-        if not self._local:
-            cached_file(
-                self.name,
-                file,
-                subfolder=self._subfolder,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-                **self._hub,
-            )
-        return (self.folder / file).is_file()
+    def _download(self, *patterns: str, skip: Sequence[str] = ()) -> Path:
+        """The folder in the hub's cache that holds these files."""
+        options = {key: value for key, value in self._hub.items() if key != "proxies"}
+        wanted, skipped = (
+            [posixpath.join(self._subfolder, p) for p in ps] for ps in (patterns, skip)
+        )
+        return Path(
+            snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=skipped, **options)
+        )
 
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
