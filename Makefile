@@ -56,12 +56,15 @@ test-gpu-long: has-gpu
 	MOEFP8_LONG_TESTS=1 $(BIN)/pytest tests/kernels/test_stress.py
 	$(BIN)/pytest tests/ops/test_properties.py -m gpu --hypothesis-profile=long --hypothesis-show-statistics
 
-# Torch's caching allocator would hide accesses beyond a tensor's end. racecheck's known reports are
-# explained in docs/architecture.md, and do not fail this.
+# Torch's caching allocator would hide accesses beyond a tensor's end.
+SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=kernel_cutlass
+SANITIZED := $(BIN)/pytest tests/kernels/test_sanitizer.py
 test-gpu-sanitizer: has-gpu
-	for tool in memcheck synccheck racecheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode $$([ $$tool = racecheck ] && echo 0 || echo 1) \
-		--kernel-name kns=kernel_cutlass $(BIN)/pytest tests/kernels/test_sanitizer.py || exit; done
+	$(SANITIZE) --tool memcheck --error-exitcode 1 $(SANITIZED)
+	$(SANITIZE) --tool synccheck --error-exitcode 1 $(SANITIZED)
+	mkdir -p build
+	$(SANITIZE) --tool racecheck --print-limit 0 --log-file build/racecheck.log $(SANITIZED)
+	$(BIN)/python tests/support/racecheck.py build/racecheck.log
 
 test-oldest-transformers: export PYTHONPATH := $(abspath $(OLDEST_DIR))
 # The newer huggingface_hub in .venv announces a pytest plugin that the older one lacks.

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from moefp8.kernels.config.spec import WIDE, GemmSpec
+from moefp8.kernels.config.spec import BF16, WIDE, GemmSpec
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.costs import COSTS, Costs, Shape, estimate
 
@@ -25,11 +25,7 @@ def choices(row: dict) -> list[tuple[GemmSpec, bool, float]]:
     for name, us in times.items():
         tile, share, *counted = name.split()
         m, n = map(int, tile.split("x"))
-        spec = (
-            heuristics.wide(n, share, "bfloat16")
-            if m == WIDE
-            else heuristics.narrow(m, n, "bfloat16")
-        )
+        spec = heuristics.wide(n, share, BF16) if m == WIDE else heuristics.narrow(m, n, BF16)
         if share != "activations" and us < (1 + 4 * NEAR) * min(times.values()):
             found.append((spec, bool(counted), us))
     return found

@@ -10,6 +10,7 @@ from timing import quick_race
 
 import moefp8
 from moefp8.kernels.config.arguments import CONTIGUOUS, Problem
+from moefp8.kernels.config.spec import SWIGLU
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning import heuristics
 
@@ -65,7 +66,7 @@ def gathering(w: Weights, tokens: int = 4096) -> str:
         how = choice.blocks, choice.streamed, False, *addresses
         problem = Problem(CONTIGUOUS, experts, len(source), inter, hidden, *how)
         pairs = operands[gather], (w.gate_up, w.gate_up_scale), h
-        spec = heuristics.wide(256, choice.spec.share, "swiglu", gather)
+        spec = heuristics.wide(256, choice.spec.share, SWIGLU, gather)
         launch.one(x.device, spec, problem, *(launch.matrix(*pair) for pair in pairs))
 
     copy = torch.empty_like(operands[False][0]).view(torch.int32)

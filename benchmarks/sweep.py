@@ -18,6 +18,7 @@ from timing import quick_graphs, time_graphs
 
 from moefp8 import kernels
 from moefp8.core.constants import ceil_div
+from moefp8.kernels.config.spec import BF16
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.heuristics import NARROW, Choice, Shape
 
@@ -51,10 +52,10 @@ def label(choice: Choice) -> str:
 
 
 def choices(case: Case, pick: Choice, sms: int) -> dict[str, Choice]:
-    specs = [heuristics.wide(n, share, "bfloat16") for n in (128, 256) for share in SHARES]
+    specs = [heuristics.wide(n, share, BF16) for n in (128, 256) for share in SHARES]
     heights = [m for m in NARROW if case.rows / 8 <= m <= max(8, 4 * case.rows)]
-    specs += [heuristics.narrow(m, n, "bfloat16", False) for m in heights for n in (64, 128, 256)]
-    specs = [s for s in specs if not s.swapped or s in heuristics.candidates("bfloat16")]
+    specs += [heuristics.narrow(m, n, BF16, False) for m in heights for n in (64, 128, 256)]
+    specs = [s for s in specs if not s.swapped or s in heuristics.candidates(BF16)]
     found = [
         Choice(spec, sms - sms % spec.cluster, counted, pick.streamed)
         for spec in specs

@@ -9,20 +9,18 @@ import torch
 import triton
 import triton.language as tl
 
+from moefp8.core.graphs import capture as capture_graph
+
 Call = Callable[[], torch.Tensor]
 
 
 def capture(calls: Sequence[Call], gap: Call) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]:
     """One graph holding every call in order, after an eager warm-up, and the calls' outputs."""
-    for call in (gap, *calls[:2]):
-        call()
-    torch.cuda.synchronize()
-    graph, outputs = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        for call in calls:
-            gap()
-            outputs.append(call())
-    return graph, outputs
+
+    def run(some: Sequence[Call]) -> list[torch.Tensor]:
+        return [(gap(), call())[1] for call in some]
+
+    return capture_graph(lambda: run(calls), warm_up=lambda: run(calls[:2]))
 
 
 def replay_time(graph: torch.cuda.CUDAGraph) -> float:
@@ -46,18 +44,17 @@ def _gap() -> tuple[Call, float]:
 
 def quick_graphs(contenders: Mapping[Hashable, Sequence[Call]]) -> dict:
     """For sweeps: each contender's graph and its count of calls. Capturing frees no memory."""
-    gap, pool, graphs = _gap()[0], torch.cuda.graph_pool_handle(), {}
-    for name, calls in contenders.items():
-        calls[0]()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_side_stream()):
-            graph.capture_begin(pool)
+    gap, pool = _gap()[0], torch.cuda.graph_pool_handle()
+
+    def graph_of(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+        def run() -> None:
             for call in calls:
                 gap()
                 call()
-            graph.capture_end()
-        graphs[name] = graph, len(calls)
-    return graphs
+
+        return capture_graph(run, pool=pool, warm_up=calls[0])[0]
+
+    return {name: (graph_of(calls), len(calls)) for name, calls in contenders.items()}
 
 
 def time_graphs(graphs: dict, rounds: int) -> dict:
@@ -73,9 +70,6 @@ def time_graphs(graphs: dict, rounds: int) -> dict:
 def quick_race(contenders: Mapping[Hashable, Sequence[Call]], rounds: int = 5) -> dict:
     """The times of `race` alone."""
     return time_graphs(quick_graphs(contenders), rounds)
-
-
-_side_stream = functools.cache(lambda: torch.cuda.Stream())
 
 
 def race(

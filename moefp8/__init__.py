@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from moefp8.core.tensors import FP8Tensor
 from moefp8.layers import ExpertParallel, FP8Experts, FP8Linear, FP8MoE, Router
 from moefp8.matmul import gemm, grouped_gemm, masked_gemm
-from moefp8.quant import FP8Tensor, quantize, quantize_weight
+from moefp8.quant import quantize, quantize_weight
 from moefp8.routing import route
 
 if TYPE_CHECKING:

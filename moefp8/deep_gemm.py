@@ -14,9 +14,10 @@ from torch import Tensor
 from moefp8 import ops
 from moefp8.core import checks, constants
 from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.core.tensors import FP8Tensor, Pair, checked_fp8
 from moefp8.kernels.runtime.memory import ALIGNMENT
 from moefp8.matmul import multiply
-from moefp8.reference import LABEL_BLOCK, Pair
+from moefp8.reference import LABEL_BLOCK
 
 Recipe = Sequence[int] | None  # how many rows of a, rows of b and channels share a scale
 _RECIPE, _RECIPE_A, _RECIPE_B = (1, SCALE_BLOCK, SCALE_BLOCK), (1, SCALE_BLOCK), (SCALE_BLOCK,) * 2
@@ -39,8 +40,8 @@ def fp8_gemm_nt(
     _check_recipes(recipe, recipe_a, recipe_b)
     if c is not None:
         raise NotImplementedError("c must be None: moefp8 does not accumulate into a result")
-    a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
-    b = checks.fp8_pair("b", b, ("N", a[0].shape[1]), weight=True, device=a[0].device)
+    a = checked_fp8("a", a, ("M", "K"), weight=False)
+    b = checked_fp8("b", b, ("N", a.data.shape[1]), weight=True, device=a.data.device)
     multiply(ops.gemm, a, b, _result(d, a, b))
 
 
@@ -68,9 +69,9 @@ def m_grouped_fp8_gemm_nt_contiguous(
             "use_psum_layout is not supported: label each row, or give unpadded groups and their "
             "ends to moefp8.grouped_gemm"
         )
-    a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
-    b = checks.fp8_pair("b", b, ("E", "N", a[0].shape[1]), weight=True, device=a[0].device)
-    checks.tensor("grouped_layout", grouped_layout, (torch.int32,), a[0].shape[:1], a[0].device)
+    a = checked_fp8("a", a, ("M", "K"), weight=False)
+    b = checked_fp8("b", b, ("E", "N", a.data.shape[1]), weight=True, device=a.data.device)
+    checks.tensor("grouped_layout", grouped_layout, (torch.int32,), a.data.shape[:1], a.data.device)
     multiply(ops.labelled_gemm, a, b, _result(d, a, b), (grouped_layout,))
 
 
@@ -88,10 +89,10 @@ def m_grouped_fp8_gemm_nt_masked(
 ) -> None:
     """The first `masked_m[e]` rows of d[e] are those of a[e] in [E, M, K] times b[e]."""
     _check_recipes(recipe, recipe_a, recipe_b)
-    a = checks.fp8_pair("a", a, ("E", "M", "K"), weight=False)
-    experts, _, k = a[0].shape
-    b = checks.fp8_pair("b", b, (experts, "N", k), weight=True, device=a[0].device)
-    checks.tensor("masked_m", masked_m, (torch.int32,), (experts,), a[0].device)
+    a = checked_fp8("a", a, ("E", "M", "K"), weight=False)
+    experts, _, k = a.data.shape
+    b = checked_fp8("b", b, (experts, "N", k), weight=True, device=a.data.device)
+    checks.tensor("masked_m", masked_m, (torch.int32,), (experts,), a.data.device)
     checks.integer("expected_m", expected_m, 0)
     multiply(ops.masked_gemm, a, b, _result(d, a, b), (masked_m,), (expected_m,))
 
@@ -99,8 +100,8 @@ def m_grouped_fp8_gemm_nt_masked(
 fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 
 
-def _result(d: Tensor, a: Pair, b: Pair) -> Tensor:
-    return checks.output("d", d, (*a[0].shape[:-1], b[0].shape[-2]), a[0].device)
+def _result(d: Tensor, a: FP8Tensor, b: FP8Tensor) -> Tensor:
+    return checks.output("d", d, (*a.data.shape[:-1], b.data.shape[-2]), a.data.device)
 
 
 def _check_recipes(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> None:

@@ -11,13 +11,13 @@ from torch import Tensor
 from moefp8 import ops
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
-from moefp8.reference import Pair
+from moefp8.core.tensors import FP8Tensor, Pair, checked_fp8
 
 
 def gemm(a: Pair, b: Pair, *, out: Tensor | None = None) -> Tensor:
     """Multiply a [M, K] by b [N, K]."""
-    a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
-    b = checks.fp8_pair("b", b, ("N", a[0].shape[1]), weight=True, device=a[0].device)
+    a = checked_fp8("a", a, ("M", "K"), weight=False)
+    b = checked_fp8("b", b, ("N", a.data.shape[1]), weight=True, device=a.data.device)
     return multiply(ops.gemm, a, b, out)
 
 
@@ -26,9 +26,9 @@ def grouped_gemm(a: Pair, b: Pair, ends: Tensor, *, out: Tensor | None = None) -
 
     `ends` is int32 [E], the cumulative row counts. Rows past `ends[-1]` are not written.
     """
-    a = checks.fp8_pair("a", a, ("M", "K"), weight=False)
-    b = checks.fp8_pair("b", b, ("E", "N", a[0].shape[1]), weight=True, device=a[0].device)
-    checks.tensor("ends", ends, (torch.int32,), b[0].shape[:1], a[0].device)
+    a = checked_fp8("a", a, ("M", "K"), weight=False)
+    b = checked_fp8("b", b, ("E", "N", a.data.shape[1]), weight=True, device=a.data.device)
+    checks.tensor("ends", ends, (torch.int32,), b.data.shape[:1], a.data.device)
     return multiply(ops.grouped_gemm, a, b, out, (ends,))
 
 
@@ -44,10 +44,10 @@ def masked_gemm(
 
     The other rows are not written. `expected_rows`, the mean count, is only a hint for speed.
     """
-    a = checks.fp8_pair("a", a, ("E", "capacity", "K"), weight=False)
-    experts, capacity, k = a[0].shape
-    b = checks.fp8_pair("b", b, (experts, "N", k), weight=True, device=a[0].device)
-    checks.tensor("counts", counts, (torch.int32,), (experts,), a[0].device)
+    a = checked_fp8("a", a, ("E", "capacity", "K"), weight=False)
+    experts, capacity, k = a.data.shape
+    b = checked_fp8("b", b, (experts, "N", k), weight=True, device=a.data.device)
+    checks.tensor("counts", counts, (torch.int32,), (experts,), a.data.device)
     if expected_rows is None:
         expected_rows = capacity
     checks.integer("expected_rows", expected_rows, 0)
@@ -56,18 +56,18 @@ def masked_gemm(
 
 def multiply(
     operation: Callable[..., None],
-    a: Pair,
-    b: Pair,
+    a: FP8Tensor,
+    b: FP8Tensor,
     out: Tensor | None,
     sizes: tuple[Tensor, ...] = (),
     hints: tuple[int, ...] = (),
 ) -> Tensor:
     """Run one of `ops`' GEMMs on checked operands."""
-    shape = (*a[0].shape[:-1], b[0].shape[-2])
+    shape = (*a.data.shape[:-1], b.data.shape[-2])
     if out is None:
-        out = a[0].new_empty(shape, dtype=torch.bfloat16)
+        out = a.data.new_empty(shape, dtype=torch.bfloat16)
     else:
-        checks.output("out", out, shape, a[0].device)
+        checks.output("out", out, shape, a.data.device)
 
     def fill(*operands: Tensor) -> Tensor:
         operation(*operands, *sizes, out, *hints)  # torch.compile refuses a strided `out=`

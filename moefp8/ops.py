@@ -8,28 +8,34 @@ which would cost more host time than the launches.
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from moefp8 import kernels, reference
+from moefp8.core.experts import Experts
+from moefp8.core.routing import RoutingRule
+from moefp8.core.tensors import FP8Tensor
 
-P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling()
 
 
 def _operation(
     fake: Callable[..., Any], mutates: tuple[str, ...] = ()
-) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    def register(function: Callable[P, R]) -> Callable[P, R]:
+) -> Callable[[Callable[..., R]], Callable[..., R]]:
+    def register(function: Callable[..., R]) -> Callable[..., R]:
         name = f"moefp8::{function.__name__}"
         registered = torch.library.custom_op(name, function, mutates_args=mutates)
         registered.register_fake(fake)
 
         @functools.wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return (registered if torch.compiler.is_compiling() else function)(*args, **kwargs)
+        def call(*args: Any) -> R:
+            return (registered if _is_traced(args[0]) else function)(*args)
 
         return call
 
@@ -44,7 +50,7 @@ def _product(batch_invariant: bool) -> reference.Product:
     return reference.invariant_gemm if batch_invariant else reference.gemm
 
 
-def _routing_like(logits: Tensor, bias: object, top_k: int, *options: object) -> reference.Pair:
+def _routing_like(logits: Tensor, bias: object, top_k: int, *options: object) -> tuple:
     shape = (logits.shape[0], top_k)
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
 
@@ -63,9 +69,9 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 @_operation(fake=_no_result, mutates=("out",))
 def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Tensor) -> None:
     if kernels.run_on(a.device):
-        kernels.gemm((a, a_scale), (b, b_scale), out)
+        kernels.gemm(FP8Tensor(a, a_scale), FP8Tensor(b, b_scale), out)
     else:
-        out.copy_(reference.gemm((a, a_scale), (b, b_scale)))
+        out.copy_(reference.gemm(FP8Tensor(a, a_scale), FP8Tensor(b, b_scale)))
 
 
 @_operation(fake=_no_result, mutates=("out",))
@@ -79,9 +85,11 @@ def grouped_gemm(
     batch_invariant: bool = False,
 ) -> None:
     if kernels.run_on(a.device):
-        kernels.grouped_gemm((a, a_scale), (b, b_scale), ends, out)
+        kernels.grouped_gemm(FP8Tensor(a, a_scale), FP8Tensor(b, b_scale), ends, out)
     else:
-        reference.grouped_gemm((a, a_scale), (b, b_scale), ends, out, _product(batch_invariant))
+        reference.grouped_gemm(
+            FP8Tensor(a, a_scale), FP8Tensor(b, b_scale), ends, out, _product(batch_invariant)
+        )
 
 
 @_operation(fake=_no_result, mutates=("out",))
@@ -89,7 +97,7 @@ def labelled_gemm(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, labels: Tensor, out: Tensor
 ) -> None:
     path = kernels.labelled_gemm if kernels.run_on(a.device) else reference.labelled_gemm
-    path((a, a_scale), (b, b_scale), labels, out)
+    path(FP8Tensor(a, a_scale), FP8Tensor(b, b_scale), labels, out)
 
 
 @_operation(fake=_no_result, mutates=("out",))
@@ -104,13 +112,44 @@ def masked_gemm(
     batch_invariant: bool = False,
 ) -> None:
     if kernels.run_on(a.device):
-        kernels.masked_gemm((a, a_scale), (b, b_scale), counts, out, expected_rows)
+        kernels.masked_gemm(
+            FP8Tensor(a, a_scale), FP8Tensor(b, b_scale), counts, out, expected_rows
+        )
     else:
-        reference.masked_gemm((a, a_scale), (b, b_scale), counts, out, _product(batch_invariant))
+        reference.masked_gemm(
+            FP8Tensor(a, a_scale), FP8Tensor(b, b_scale), counts, out, _product(batch_invariant)
+        )
 
 
-@_operation(fake=_routing_like)
-def route(
+def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
+    if _is_traced(logits):
+        return _route(logits, bias, *rule)
+    return (kernels.route if kernels.run_on(logits.device) else reference.route)(logits, bias, rule)
+
+
+def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
+    if _is_traced(x):
+        return _experts(x, ids, gates, *layer.gate_up, *layer.down, layer.batch_invariant)
+    path = kernels.experts if kernels.run_on(x.device) else reference.experts
+    return path(x, ids, gates, layer)
+
+
+def routed_experts(
+    x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
+) -> Tensor:
+    if _is_traced(x):
+        weights = *layer.gate_up, *layer.down, layer.batch_invariant
+        return _routed_experts(x, *weights, logits, bias, *rule)
+    if kernels.run_on(x.device):
+        return kernels.routed_experts(x, logits, bias, rule, layer)
+    return experts(x, *route(logits, bias, rule), layer)
+
+
+# `torch.library` takes no records, so here, and only here, they are spelt out.
+
+
+@torch.library.custom_op("moefp8::route", mutates_args=())
+def _route(
     logits: Tensor,
     bias: Tensor | None,
     top_k: int,
@@ -121,12 +160,12 @@ def route(
     normalize: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    path = kernels.route if kernels.run_on(logits.device) else reference.route
-    return path(logits, bias, top_k, scoring, groups, top_groups, group_score, normalize, scale)
+    rule = RoutingRule(top_k, scoring, groups, top_groups, group_score, normalize, scale)
+    return route(logits, bias, rule)
 
 
-@_operation(fake=lambda x, *rest: x.new_empty(x.shape))
-def experts(
+@torch.library.custom_op("moefp8::experts", mutates_args=())
+def _experts(
     x: Tensor,
     ids: Tensor,
     gates: Tensor,
@@ -136,14 +175,12 @@ def experts(
     down_scale: Tensor,
     batch_invariant: bool = False,
 ) -> Tensor:
-    if kernels.run_on(x.device):
-        return kernels.experts(x, ids, gates, (gate_up, gate_up_scale), (down, down_scale))
-    weights = (gate_up, gate_up_scale), (down, down_scale)
-    return reference.experts(x, ids, gates, *weights, batch_invariant)
+    weights = FP8Tensor(gate_up, gate_up_scale), FP8Tensor(down, down_scale)
+    return experts(x, ids, gates, Experts(*weights, batch_invariant=batch_invariant))
 
 
-@_operation(fake=lambda x, *rest: x.new_empty(x.shape))
-def routed_experts(
+@torch.library.custom_op("moefp8::routed_experts", mutates_args=())
+def _routed_experts(
     x: Tensor,
     gate_up: Tensor,
     gate_up_scale: Tensor,
@@ -160,8 +197,11 @@ def routed_experts(
     normalize: bool,
     scale: float,
 ) -> Tensor:
-    options = top_k, scoring, groups, top_groups, group_score, normalize, scale
-    weights = (gate_up, gate_up_scale), (down, down_scale)
-    if kernels.run_on(x.device):
-        return kernels.routed_experts(x, logits, bias, options, *weights)
-    return reference.experts(x, *reference.route(logits, bias, *options), *weights, batch_invariant)
+    rule = RoutingRule(top_k, scoring, groups, top_groups, group_score, normalize, scale)
+    weights = FP8Tensor(gate_up, gate_up_scale), FP8Tensor(down, down_scale)
+    return routed_experts(x, logits, bias, rule, Experts(*weights, batch_invariant=batch_invariant))
+
+
+_route.register_fake(_routing_like)
+_experts.register_fake(lambda x, *rest: x.new_empty(x.shape))
+_routed_experts.register_fake(lambda x, *rest: x.new_empty(x.shape))

@@ -1,7 +1,6 @@
 """Quantising to block-scaled FP8."""
 
 import itertools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,22 +9,7 @@ from moefp8 import ops, reference
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
 from moefp8.core.constants import blocks
-
-
-class FP8Tensor(NamedTuple):
-    """FP8 data and float32 scales: value = data * scale. An axis's last block may be short."""
-
-    data: Tensor
-    scale: Tensor
-
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        data = checks.tensor("data", self.data, (reference.FP8,), ("...", "K"))
-        scale = checks.tensor("scale", self.scale, (torch.float32,))
-        per_block = data.dim() > 1 and scale.shape[:-1] != data.shape[:-1]
-        *lead, k = data.shape
-        rows = (*lead[:-1], blocks(lead[-1])) if per_block else lead
-        checks.tensor("scale", scale, (torch.float32,), (*rows, blocks(k)), data.device)
-        return reference.dequantize(data, scale).to(dtype)
+from moefp8.core.tensors import FP8Tensor
 
 
 def quantize(x: Tensor) -> FP8Tensor:

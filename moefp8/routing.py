@@ -5,6 +5,7 @@ from torch import Tensor
 from moefp8 import ops
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
+from moefp8.core.routing import RoutingRule
 
 
 def route(
@@ -28,35 +29,7 @@ def route(
     """
     checks.tensor("logits", logits, checks.FLOATS, ("...", "E"))
     *lead, experts = logits.shape
-    options = checked_options(
-        logits, top_k, scoring, bias, groups, top_groups, group_score, normalize, scale
-    )
-    ids, gates = inference_only(ops.route, logits.reshape(-1, experts), bias, *options)
+    rule = RoutingRule(top_k, scoring, groups, top_groups, group_score, normalize, scale)
+    rule.check(logits, bias)
+    ids, gates = inference_only(ops.route, logits.reshape(-1, experts), bias, rule)
     return ids.view(*lead, top_k), gates.view(*lead, top_k)
-
-
-def checked_options(
-    logits: Tensor,
-    top_k: int,
-    scoring: str = "softmax",
-    bias: Tensor | None = None,
-    groups: int = 1,
-    top_groups: int = 1,
-    group_score: str = "top2",
-    normalize: bool = True,
-    scale: float = 1.0,
-) -> tuple:
-    """`route`'s options, in the order in which the operations take them after the bias."""
-    experts = logits.shape[-1]
-    checks.choice("scoring", scoring, ("softmax", "sigmoid"))
-    checks.choice("group_score", group_score, ("top2", "max"))
-    checks.integer("groups", groups, 1)
-    if experts % groups:
-        raise ValueError(f"groups must divide the {experts} experts, got {groups}")
-    checks.integer("top_groups", top_groups, 1, groups)
-    checks.integer("top_k", top_k, 1, experts // groups * top_groups)
-    checks.flag("normalize", normalize)
-    checks.number("scale", scale)
-    if bias is not None:
-        checks.tensor("bias", bias, checks.FLOATS, (experts,), logits.device)
-    return top_k, scoring, groups, top_groups, group_score, normalize, float(scale)

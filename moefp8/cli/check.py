@@ -8,6 +8,7 @@ from moefp8 import kernels
 from moefp8.cli.devices import choose_device, describe_path
 from moefp8.diagnostics.gemm_report import report
 from moefp8.diagnostics.selftest import self_test
+from moefp8.kernels.config.spec import Epilogue
 from moefp8.kernels.runtime import launch, support
 from moefp8.kernels.tuning import blackwell_choice
 
@@ -54,4 +55,6 @@ def _check_blackwell(device: torch.device) -> bool:
         return True
     print("The Blackwell loop's authors have no such card. Please send them all of this report.")
     outs = launch.FLOAT_NAMES.values()
-    return report([spec for out in outs for spec in blackwell_choice.variants(out)], device)
+    return report(
+        [spec for out in outs for spec in blackwell_choice.variants(Epilogue(out))], device
+    )

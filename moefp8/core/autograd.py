@@ -27,11 +27,23 @@ class _NoBackward(torch.autograd.Function):
         return None, *(_refuse_gradient(grad, like) for like in ctx.saved_tensors)
 
 
+def _tracked(values: tuple) -> list[Tensor]:
+    """The tensors that require a gradient, in records too."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.requires_grad:
+                found.append(value)
+        elif isinstance(value, tuple):
+            found += _tracked(value)
+    return found
+
+
 def inference_only(operation: Callable[..., Any], *args: Any) -> Any:
     """Call an operation that returns tensors. Going backward through them raises."""
     if not torch.is_grad_enabled():
         return operation(*args)
-    tracked = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+    tracked = _tracked(args)
     if not tracked:
         return operation(*args)
     with torch.no_grad():

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moefp8.core.constants import blocks
-from moefp8.reference import FP8, Pair
-
+FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 IDS = (torch.int32, torch.int64)
 GATES = (*FLOATS, torch.float64)
@@ -45,26 +43,6 @@ def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
         if not isinstance(want, str) and got != want:
             return False
     return True
-
-
-def fp8_pair(
-    name: str,
-    value: object,
-    shape: Sequence[int | str],
-    *,
-    weight: bool,
-    device: torch.device | None = None,
-) -> Pair:
-    """An FP8Tensor or a plain pair, with a scale per block of rows (`weight`) or per row."""
-    if not isinstance(value, (tuple, list)) or len(value) != 2:
-        maker = "quantize_weight" if weight else "quantize"
-        raise TypeError(
-            f"{name} must be a (data, scale) pair as {maker} returns, got {type(value).__name__}"
-        )
-    data = tensor(f"{name}.data", value[0], (FP8,), shape, device)
-    *lead, rows, k = data.shape
-    scale_shape = (*lead, blocks(rows) if weight else rows, blocks(k))
-    return data, tensor(f"{name}.scale", value[1], (torch.float32,), scale_shape, data.device)
 
 
 def routed_tokens(x: Tensor, ids: Tensor, gates: Tensor, hidden: int, device: torch.device) -> None:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from moefp8 import kernels, quantize, quantize_weight, reference
 from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.core.tensors import FP8Tensor
 from moefp8.diagnostics.selftest import worst_row
 from moefp8.kernels import first_use
 from moefp8.kernels.config.spec import GemmSpec
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning.heuristics import Choice
-from moefp8.reference import Pair
 
 RAGGED = (0, 1, 127, 129, 0, 0, 255, 64, 65, 385, 16, 0)
 # (N, K): even and odd tile counts, a single tile of a single step, and ragged in both.
@@ -87,7 +87,7 @@ def _owners(case: Case) -> Tensor:
 
 
 @functools.cache
-def _problem(case: Case) -> tuple[Pair, Pair, Tensor]:
+def _problem(case: Case) -> tuple[FP8Tensor, FP8Tensor, Tensor]:
     """The operands and the twin's real rows, on the CPU. Other rows and their scales are NaN."""
     real = _owners(case) >= 0
     generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
@@ -99,18 +99,20 @@ def _problem(case: Case) -> tuple[Pair, Pair, Tensor]:
     else:
         a = quantize(torch.randn(a_shape, generator=generator))
         b = quantize_weight(torch.randn(b_shape, generator=generator) / SCALE_BLOCK)
-    a[0].view(torch.uint8)[~real] = FP8_NAN
-    a[1][~real] = torch.nan
+    a.data.view(torch.uint8)[~real] = FP8_NAN
+    a.scale[~real] = torch.nan
     expected, ends = torch.empty(sum(case.sizes), case.n), torch.tensor(case.sizes).cumsum(0)
-    reference.grouped_gemm((a[0][real], a[1][real]), b, ends, expected)
+    reference.grouped_gemm(a.at(real), b, ends, expected)
     return a, b, expected
 
 
-def _multiply(case: Case, a: Pair, b: Pair, owners: Tensor, out: Tensor, choice: Choice) -> None:
-    a, b = ((data.to(out.device), scale.to(out.device)) for data, scale in (a, b))
+def _multiply(
+    case: Case, a: FP8Tensor, b: FP8Tensor, owners: Tensor, out: Tensor, choice: Choice
+) -> None:
+    a, b = (FP8Tensor(data.to(out.device), scale.to(out.device)) for data, scale in (a, b))
     sizes = torch.tensor(case.sizes, dtype=torch.int32, device=out.device)
     if case.layout == "dense":
-        kernels.gemm(a, (b[0][0], b[1][0]), out, choice)
+        kernels.gemm(a, b.at(0), out, choice)
     elif case.layout == "contiguous":
         kernels.grouped_gemm(a, b, sizes.cumsum(0).int(), out, choice)
     elif case.layout == "masked":

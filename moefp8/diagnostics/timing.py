@@ -6,28 +6,21 @@ from collections.abc import Callable
 
 import torch
 
+from moefp8.core import graphs
+
 
 def captured(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
     """`work` as a CUDA graph, after two runs of it. On other devices, `work` after one."""
     if device.type != "cuda":
         work()
         return work
-    with torch.cuda.device(device):
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+
+    def warm_up() -> None:
+        work()
+        with graphs.no_synchronisation():  # such work is refused before a capture begins
             work()
-            # Work that waits for the GPU cannot be captured, and a failed capture is hard to undo.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                work()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.current_stream().wait_stream(stream)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
-            work()
-    return graph.replay
+
+    return graphs.capture(work, device, warm_up=warm_up)[0].replay
 
 
 def seconds(work: Callable[[], object], device: torch.device, calls: int, rounds: int = 3) -> float:

@@ -5,14 +5,14 @@ import functools
 import torch
 from torch import Tensor
 
+from moefp8.core.checks import FP8
 from moefp8.core.constants import blocks
+from moefp8.core.tensors import FP8Tensor
 from moefp8.kernels.config.arguments import CONTIGUOUS, Problem
 from moefp8.kernels.config.spec import GemmSpec
 from moefp8.kernels.runtime import launch, support
-from moefp8.kernels.tuning import heuristics
-from moefp8.reference import FP8, Pair
+from moefp8.kernels.tuning.heuristics import WITNESS
 
-WITNESS = heuristics.portable(64, 128, "float32")
 # Every token tile gets an odd count and a short last tile, in either block's half.
 SIZES = (1, 0, 300, 77, 9)
 SPARE_ROWS = 5  # after the last expert's, which must not be written
@@ -58,11 +58,11 @@ def exact_operand(
     scale_shape: tuple[int, ...],
     generator: torch.Generator,
     device: torch.device,
-) -> Pair:
+) -> FP8Tensor:
     """Small integers and powers of two, whose products add up exactly in any order."""
     data = torch.randint(-4, 5, shape, generator=generator, device="cpu")
     powers = torch.randint(-2, 2, scale_shape, generator=generator, device="cpu")
-    return data.float().to(FP8).to(device), powers.float().exp2().to(device)
+    return FP8Tensor(data.float().to(FP8).to(device), powers.float().exp2().to(device))
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -70,9 +70,19 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _result(spec: GemmSpec, a: Pair, b: Pair, ends: Tensor) -> Tensor:
-    rows = len(a[0])
+def _result(spec: GemmSpec, a: FP8Tensor, b: FP8Tensor, ends: Tensor) -> Tensor:
+    rows = len(a.data)
     out = torch.full((rows, N), UNWRITTEN, dtype=getattr(torch, spec.out), device=ends.device)
-    problem = Problem(CONTIGUOUS, len(SIZES), rows, N, K, BLOCKS, False, False, ends.data_ptr())
+    problem = Problem(
+        layout=CONTIGUOUS,
+        experts=len(SIZES),
+        m=rows,
+        n=N,
+        k=K,
+        blocks=BLOCKS,
+        streamed=False,
+        early=False,
+        sizes=ends.data_ptr(),
+    )
     launch.one(ends.device, spec, problem, launch.matrix(*a), launch.matrix(*b), launch.matrix(out))
     return out.cpu()

@@ -2,7 +2,7 @@
 
     quantise and sort -> gate/up GEMM + SwiGLU + requantise -> down GEMM -> weighted sum
 
-Each token is quantised once, in place, and the gate/up GEMM gathers its rows. Every kernel starts
+Each token is quantised once, and the gate/up GEMM gathers its rows. Every kernel starts
 while the one before it is still running, and waits on the device for what it needs.
 """
 
@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div, round_up
+from moefp8.core.experts import Experts
+from moefp8.core.routing import RoutingRule
 from moefp8.kernels import first_use
 from moefp8.kernels.config.arguments import (
     CONTIGUOUS,
@@ -33,14 +35,15 @@ from moefp8.kernels.config.spec import (
     WARP,
     CombineSpec,
     CountSpec,
+    Float,
     QuantizeSpec,
+    Spec,
 )
 from moefp8.kernels.rowwise import NO_ROUTING, NO_SORT, route, routing_job
 from moefp8.kernels.runtime import cache, launch, memory, support
 from moefp8.kernels.runtime.cache import Kernel
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.heuristics import Choice
-from moefp8.reference import Pair
 
 SCRATCH_LIMIT = 9 * 2**28  # bytes; longer batches run in chunks
 SLICE = 2048  # slots that one block sorts, unless that takes more than MAX_SLICES blocks
@@ -94,12 +97,13 @@ class Plan:
     """All that a call needs and that does not depend on addresses."""
 
     sizes: Sizes
+    dtype: Float
+    arch: str
     first: Choice
     second: Choice
     slices: int
     offsets: Scratch
     scratch_bytes: int
-    kernels: tuple[Kernel, ...]
 
 
 def _scratch(sizes: Sizes, slices: int, fused: bool) -> Scratch:
@@ -134,75 +138,100 @@ def _plan(
     sizes: Sizes,
     x_type: torch.dtype,
     device: torch.device,
+    sms: int,
     choices: tuple[Choice, Choice] | None,
-    routes: bool,
 ) -> Plan:
-    dtype, sms = launch.FLOAT_NAMES[x_type], launch.multiprocessors(device)
     arch, loop = support.path(device)
     first, second = choices or heuristics.choose_layer(*sizes, sms, loop)
     first_use.check(second.spec, device)
     slots = sizes.tokens * sizes.top_k
     slices = 1 if slots <= 2 * SLICE else min(MAX_SLICES, ceil_div(slots, SLICE))
-    parts = (round_up(size, 256) for size in _scratch(sizes, slices, first.spec.swiglu))
+    parts = (round_up(size, 256) for size in _scratch(sizes, slices, first.spec.activates))
     *offsets, total = itertools.accumulate(parts, initial=0)
-    specs = [
-        CountSpec() if slices > 1 else None,
-        QuantizeSpec(dtype, "route and sort" if routes else "sort"),
-        first.spec,
-        None if first.spec.swiglu else QuantizeSpec("float32", "swiglu"),
-        second.spec,
-        CombineSpec(dtype),
-    ]
-    kernels = tuple(cache.load(spec, arch) for spec in specs if spec)
-    return Plan(sizes, first, second, slices, Scratch(*offsets), total, kernels)
+    dtype = launch.FLOAT_NAMES[x_type]
+    return Plan(sizes, dtype, arch, first, second, slices, Scratch(*offsets), total)
 
 
-def _records(plan: Plan, call: Call) -> Iterator[tuple]:
-    """The arguments of each of the plan's kernels."""
+def _steps(plan: Plan, call: Call) -> Iterator[tuple[Spec, tuple]]:
+    """The layer's launches, in order: each is a Spec and its arguments."""
     at = Scratch._make(call.scratch + offset for offset in plan.offsets)
     tokens, top_k, experts, hidden, inter = plan.sizes
-    slots, first, second = tokens * top_k, plan.first, plan.second
+    slots = tokens * top_k
     x_row, h_row = blocks(hidden) * SCALE_BLOCK, blocks(inter) * SCALE_BLOCK
     y_row = 2 * round_up(hidden, VECTOR)
-    sorted_by = at.table, at.ends, at.source, at.position, at.counters
-    order = Sort(slots, top_k, experts, plan.slices, call.id_bytes, call.ids, *sorted_by)
-    if plan.slices > 1:
-        yield (order,)
-    yield (
-        Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales),
-        order,
-        call.routing,
-    )
-
-    def problem(choice: Choice, n: int, k: int, early: bool, counter: int) -> Problem:
-        how = choice.blocks, choice.streamed, early, at.ends, at.source, counter * choice.counted
-        sure = call.ids, top_k * (choice.streamed and not early), call.id_bytes
-        return Problem(CONTIGUOUS, experts, slots, n, k, *how, *sure)
-
-    a = Matrix(at.x, x_row, x_row, at.x_scales, 0, 4 * blocks(hidden), 4)
+    x = Matrix(at.x, x_row, x_row, at.x_scales, 0, 4 * blocks(hidden), 4)
     h = Matrix(at.h, h_row, h_row, at.h_scales, 0, 4, 4 * slots)
-    if first.spec.swiglu:
-        yield problem(first, inter, hidden, False, at.counters), a, call.gate_up, h
+
+    def problem(choice: Choice, n: int, k: int, second: bool) -> Problem:
+        return Problem(
+            layout=CONTIGUOUS,
+            experts=experts,
+            m=slots,
+            n=n,
+            k=k,
+            blocks=choice.blocks,
+            streamed=choice.streamed,
+            early=second,
+            sizes=at.ends,
+            source=at.source,
+            counter=at.counters + 4 * second if choice.counted else 0,
+            sure_experts=call.ids,
+            sure_count=top_k if choice.streamed and not second else 0,
+            id_bytes=call.id_bytes,
+        )
+
+    order = Sort(
+        slots=slots,
+        top_k=top_k,
+        experts=experts,
+        slices=plan.slices,
+        id_bytes=call.id_bytes,
+        ids=call.ids,
+        table=at.table,
+        ends=at.ends,
+        source=at.source,
+        position=at.position,
+        counters=at.counters,
+    )
+    if plan.slices > 1:
+        yield CountSpec(), (order,)
+
+    rows = Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales)
+    quantize = QuantizeSpec(plan.dtype, "route and sort" if call.routing.tokens else "sort")
+    yield quantize, (rows, order, call.routing)
+
+    first = plan.first
+    if first.spec.activates:
+        yield first.spec, (problem(first, inter, hidden, second=False), x, call.gate_up, h)
     else:
         both = Matrix(at.gate_up, 0, 8 * inter)
-        yield problem(first, 2 * inter, hidden, False, at.counters), a, call.gate_up, both
-        yield (
-            Rows(slots, inter, slots, at.gate_up, 8 * inter, at.h, h_row, at.h_scales),
-            NO_SORT,
-            NO_ROUTING,
-        )
+        yield first.spec, (problem(first, 2 * inter, hidden, second=False), x, call.gate_up, both)
+        rows = Rows(slots, inter, slots, at.gate_up, 8 * inter, at.h, h_row, at.h_scales)
+        yield QuantizeSpec("float32", "swiglu"), (rows, NO_SORT, NO_ROUTING)
+
     y = Matrix(at.y, y_row, y_row)
-    yield problem(second, hidden, inter, True, at.counters + 4), h, call.down, y
-    vectors = ceil_div(hidden, VECTOR)
-    rows = call.gates, at.position, at.y, call.out
-    yield (Combine(tokens, top_k, vectors, launch.FLOAT_CODES[call.gate_type], *rows),)
+    yield plan.second.spec, (problem(plan.second, hidden, inter, second=True), h, call.down, y)
+
+    total = Combine(
+        tokens=tokens,
+        top_k=top_k,
+        vectors=ceil_div(hidden, VECTOR),
+        gate_type=launch.FLOAT_CODES[call.gate_type],
+        gates=call.gates,
+        position=at.position,
+        y=at.y,
+        out=call.out,
+    )
+    yield CombineSpec(plan.dtype), (total,)
 
 
 @functools.lru_cache(maxsize=4096)
 def _launches(plan: Plan, *call: Any) -> list[tuple[Kernel, Any]]:
     """Torch's allocator hands out the same addresses again, so in decoding this is a look-up."""
-    records = map(launch.prepared, _records(plan, Call(*call)))
-    return list(zip(plan.kernels, records, strict=True))
+    return [
+        (cache.load(spec, plan.arch), launch.prepared(records))
+        for spec, records in _steps(plan, Call(*call))
+    ]
 
 
 def _run_chunk(
@@ -216,7 +245,7 @@ def _run_chunk(
     routing: Routing = NO_ROUTING,
 ) -> None:
     device = x.device
-    plan = _plan(sizes, x.dtype, device, choices, routing is not NO_ROUTING)
+    plan = _plan(sizes, x.dtype, device, launch.multiprocessors(device), choices)
     x, ids = memory.addressable(x), ids.contiguous()
     gates = (gates if gates.dtype in launch.FLOAT_CODES else gates.float()).contiguous()
     scratch = memory.scratch(plan.scratch_bytes, device)
@@ -230,8 +259,7 @@ def experts(
     x: Tensor,
     ids: Tensor,
     gates: Tensor,
-    gate_up: Pair,
-    down: Pair,
+    layer: Experts,
     choices: tuple[Choice, Choice] | None = None,
     routing: Routing = NO_ROUTING,
 ) -> Tensor:
@@ -239,11 +267,12 @@ def experts(
 
     With `routing`, which is for a few tokens, the first kernel fills `ids` and `gates` itself.
     """
-    sizes = Sizes(*ids.shape, *down[0].shape)
+    gate_up, down = layer.gate_up, layer.down
+    sizes = Sizes(*ids.shape, *down.data.shape)
     if 0 in sizes:
         return x.new_zeros(x.shape)
-    data = memory.addressable(gate_up[0]), memory.addressable(down[0])
-    weights = launch.matrix(data[0], gate_up[1]), launch.matrix(data[1], down[1])
+    data = memory.addressable(gate_up.data), memory.addressable(down.data)
+    weights = launch.matrix(data[0], gate_up.scale), launch.matrix(data[1], down.scale)
     out = x.new_empty((sizes.tokens, round_up(sizes.hidden, VECTOR)))
     step = _chunk_tokens(sizes, SCRATCH_LIMIT)
     if step == sizes.tokens or routing is not NO_ROUTING:
@@ -257,11 +286,11 @@ def experts(
 
 
 def routed_experts(
-    x: Tensor, logits: Tensor, bias: Tensor | None, options: tuple, gate_up: Pair, down: Pair
+    x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
 ) -> Tensor:
     """`route` and then `experts`. For a few tokens, routing needs no launch of its own."""
     if len(x) > ROUTED_TOKENS or logits.shape[1] > ROUTED_EXPERTS:
-        return experts(x, *route(logits, bias, *options), gate_up, down)
+        return experts(x, *route(logits, bias, rule), layer)
     logits, bias = logits.contiguous(), None if bias is None else bias.contiguous()
-    ids, gates, job = routing_job(logits, bias, *options)
-    return experts(x, ids, gates, gate_up, down, routing=job)
+    ids, gates, job = routing_job(logits, bias, rule)
+    return experts(x, ids, gates, layer, routing=job)

@@ -3,17 +3,22 @@
 import torch
 from torch import Tensor
 
+from moefp8.core.tensors import FP8Tensor
 from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.product import multiply
 from moefp8.kernels.tuning.heuristics import Choice, Shape
-from moefp8.reference import Pair
 
 
 def masked_gemm(
-    a: Pair, b: Pair, counts: Tensor, out: Tensor, expected_rows: int, choice: Choice | None = None
+    a: FP8Tensor,
+    b: FP8Tensor,
+    counts: Tensor,
+    out: Tensor,
+    expected_rows: int,
+    choice: Choice | None = None,
 ) -> None:
     """Expert e has the first `counts[e]` rows of a[e]."""
-    capacity, (experts, n, k) = out.shape[1], b[0].shape
+    capacity, (experts, n, k) = out.shape[1], b.data.shape
 
     def real_rows() -> Tensor:
         return torch.arange(capacity, device=out.device) < counts[:, None]

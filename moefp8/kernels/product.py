@@ -5,18 +5,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from moefp8.core.tensors import FP8Tensor
 from moefp8.kernels import first_use
 from moefp8.kernels.config.arguments import DENSE, LABELLED, Problem
 from moefp8.kernels.runtime import launch, memory, support
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.heuristics import Choice, Shape
-from moefp8.reference import Pair
 
 
 def multiply(
     layout: int,
-    a: Pair,
-    b: Pair,
+    a: FP8Tensor,
+    b: FP8Tensor,
     out: Tensor,
     shape: Shape,
     choice: Choice | None,
@@ -30,7 +30,7 @@ def multiply(
     """
     if 0 in (out.numel(), shape.experts):
         return
-    m, k = a[0].shape[-2:]
+    m, k = a.data.shape[-2:]
     launch.check_index("a", "rows or channels", max(m, k))
     launch.check_index("out", "tiles", out.numel() // 512)
     launch.check_index("b", "rows", shape.n)
@@ -59,17 +59,17 @@ def _choose(layout: int, shape: Shape, out: Tensor) -> Choice:
 
 def _launch(
     layout: int,
-    a: Pair,
-    b: Pair,
+    a: FP8Tensor,
+    b: FP8Tensor,
     out: Tensor,
     shape: Shape,
     choice: Choice | None,
     sizes: Tensor | None,
 ) -> None:
-    m, k = a[0].shape[-2:]
+    m, k = a.data.shape[-2:]
     choice = choice or _choose(layout, shape, out)
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.
-    tokens, weights = memory.addressable(a[0]), memory.addressable(b[0])
+    tokens, weights = memory.addressable(a.data), memory.addressable(b.data)
     sizes = None if sizes is None else sizes.contiguous()
     counter = out.new_zeros(1, dtype=torch.int32) if choice.counted else None
     problem = Problem(
@@ -84,10 +84,10 @@ def _launch(
         sizes=0 if sizes is None else sizes.data_ptr(),
         counter=0 if counter is None else counter.data_ptr(),
     )
-    operands = launch.matrix(tokens, a[1]), launch.matrix(weights, b[1]), launch.matrix(out)
+    operands = launch.matrix(tokens, a.scale), launch.matrix(weights, b.scale), launch.matrix(out)
     launch.one(out.device, choice.spec, problem, *operands)
 
 
-def gemm(a: Pair, b: Pair, out: Tensor, choice: Choice | None = None) -> None:
-    (m, k), n = a[0].shape, b[0].shape[0]
+def gemm(a: FP8Tensor, b: FP8Tensor, out: Tensor, choice: Choice | None = None) -> None:
+    (m, k), n = a.data.shape, b.data.shape[0]
     multiply(DENSE, a, b, out, Shape(1, m, m, n, k), choice)

@@ -1,10 +1,9 @@
 """Quantising and routing as operations of their own."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from moefp8.core.routing import RoutingRule
 from moefp8.kernels.config.arguments import Routing, Rows, Sort
 from moefp8.kernels.config.spec import MAX_EXPERTS, QuantizeSpec, RouteSpec
 from moefp8.kernels.runtime import launch, memory
@@ -33,44 +32,36 @@ def quantize(x: Tensor, data: Tensor, scale: Tensor) -> None:
     launch.one(x.device, QuantizeSpec(launch.FLOAT_NAMES[x.dtype]), rows, NO_SORT, NO_ROUTING)
 
 
-def route(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
     logits, bias = logits.contiguous(), None if bias is None else bias.contiguous()
-    ids, gates, job = routing_job(logits, bias, *options)
+    ids, gates, job = routing_job(logits, bias, rule)
     if job.tokens:
         launch.one(logits.device, RouteSpec(), job)
     return ids, gates
 
 
 def routing_job(
-    logits: Tensor,
-    bias: Tensor | None,
-    top_k: int,
-    scoring: str,
-    groups: int,
-    top_groups: int,
-    group_score: str,
-    normalize: bool,
-    scale: float,
+    logits: Tensor, bias: Tensor | None, rule: RoutingRule
 ) -> tuple[Tensor, Tensor, Routing]:
     """Empty ids and gates, and the arguments that fill them from contiguous logits and bias."""
     tokens, experts = logits.shape
     if experts > MAX_EXPERTS:
         raise ValueError(f"logits must have at most {MAX_EXPERTS} experts on a GPU, got {experts}")
     launch.check_index("logits", "tokens", tokens)
-    ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
-    gates = logits.new_empty((tokens, top_k), dtype=torch.float32)
+    ids = logits.new_empty((tokens, rule.top_k), dtype=torch.int32)
+    gates = logits.new_empty((tokens, rule.top_k), dtype=torch.float32)
     job = Routing(
-        tokens,
-        experts,
-        top_k,
-        groups,
-        top_groups,
-        summed=2 if group_score == "top2" else 1,
-        softmax=scoring == "softmax",
-        normalize=normalize,
+        tokens=tokens,
+        experts=experts,
+        top_k=rule.top_k,
+        groups=rule.groups,
+        top_groups=rule.top_groups,
+        summed=2 if rule.group_score == "top2" else 1,
+        softmax=rule.scoring == "softmax",
+        normalize=rule.normalize,
         logit_type=launch.FLOAT_CODES[logits.dtype],
         bias_type=0 if bias is None else launch.FLOAT_CODES[bias.dtype],
-        scale=scale,
+        scale=float(rule.scale),
         logits=logits.data_ptr(),
         bias=0 if bias is None else bias.data_ptr(),
         ids=ids.data_ptr(),

@@ -9,10 +9,11 @@ from moefp8 import ops, reference
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
 from moefp8.core.constants import blocks
+from moefp8.core.experts import Experts, GateFunction
+from moefp8.core.tensors import FP8Tensor
 from moefp8.layers import unfused
 from moefp8.layers.base import FP8Module, frozen
 from moefp8.quant import quantize_weight
-from moefp8.reference import Activation
 
 
 class FP8Experts(FP8Module):
@@ -39,7 +40,7 @@ class FP8Experts(FP8Module):
         down: Tensor,
         down_scale: Tensor,
         *,
-        activation: Activation | None = None,
+        activation: GateFunction | None = None,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         batch_invariant: bool = False,
@@ -89,21 +90,18 @@ class FP8Experts(FP8Module):
 
         An id outside [0, E) adds nothing.
         """
-        weights = self.checked_weights()
-        checks.routed_tokens(x, ids, gates, self.hidden_size, weights[0].device)
+        layer = self.as_record()
+        checks.routed_tokens(x, ids, gates, self.hidden_size, layer.down.data.device)
         rows = x
         if x.dim() != 2:
             rows = x.reshape(-1, self.hidden_size)
             ids = ids.reshape(rows.shape[0], ids.shape[-1])
             gates = gates.reshape(ids.shape)
-        if self.is_fused():
-            y = inference_only(ops.experts, rows, ids, gates, *weights, self.batch_invariant)
-        else:
-            y = inference_only(self._unfused, rows, ids, gates, *self.parameters())
+        y = inference_only(ops.experts if self.is_fused() else _unfused, rows, ids, gates, layer)
         return y if rows is x else y.view(x.shape)
 
-    def checked_weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Gate/up and down, each with its scales."""
+    def as_record(self) -> Experts:
+        """The weights and settings as they are now."""
         own: Any = self._parameters  # attribute look-ups on a Module cost a microsecond each
         gate_up, gate_up_scale = own["gate_up_proj"], own["gate_up_proj_scale_inv"]
         down, down_scale = own["down_proj"], own["down_proj_scale_inv"]
@@ -114,17 +112,25 @@ class FP8Experts(FP8Module):
             and gate_up.device == gate_up_scale.device == down_scale.device == down.device
         ):
             _check_weights(gate_up, gate_up_scale, down, down_scale)
-        return gate_up, gate_up_scale, down, down_scale
+        return Experts(
+            FP8Tensor(gate_up, gate_up_scale),
+            FP8Tensor(down, down_scale),
+            self.activation,
+            own["gate_up_proj_bias"],
+            own["down_proj_bias"],
+            self.batch_invariant,
+        )
 
     def is_fused(self) -> bool:
         own = self._parameters
         return self.activation is own["gate_up_proj_bias"] is own["down_proj_bias"] is None
 
-    def _unfused(self, x: Tensor, ids: Tensor, gates: Tensor, *tracked: Tensor) -> Tensor:
-        return unfused.contiguous(self, ops.quantize(x), ids, gates).to(x.dtype)
-
     def extra_repr(self) -> str:
         return f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size})"
+
+
+def _unfused(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
+    return unfused.contiguous(layer, FP8Tensor(*ops.quantize(x)), ids, gates).to(x.dtype)
 
 
 def _check_weights(

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from moefp8 import ops
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
+from moefp8.core.routing import RoutingRule
 from moefp8.layers.base import FP8Module, frozen
 from moefp8.layers.experts import FP8Experts
-from moefp8.routing import checked_options, route
+from moefp8.routing import route
 
 
 class Router(FP8Module):
@@ -80,10 +81,10 @@ def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 def _routed(router: Router, experts: FP8Experts, x: Tensor) -> Tensor:
     """Both as one operation, so that the kernel that sorts the tokens can also route them."""
-    weights = experts.checked_weights()
-    checks.tensor("x", x, checks.FLOATS, ("...", experts.hidden_size), weights[0].device)
+    layer = experts.as_record()
+    checks.tensor("x", x, checks.FLOATS, ("...", experts.hidden_size), layer.down.data.device)
     rows = x.reshape(-1, experts.hidden_size)
     logits = router.logits(rows)
-    options = checked_options(logits, router.top_k, bias=router.bias, **router.route_options)
-    operands = rows, *weights, experts.batch_invariant, logits, router.bias, *options
-    return inference_only(ops.routed_experts, *operands).view(x.shape)
+    rule = RoutingRule(router.top_k, **router.route_options)
+    rule.check(logits, router.bias)
+    return inference_only(ops.routed_experts, rows, logits, router.bias, rule, layer).view(x.shape)

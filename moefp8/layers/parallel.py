@@ -10,6 +10,7 @@ from moefp8 import ops, reference
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
 from moefp8.core.constants import blocks, ceil_div
+from moefp8.core.tensors import FP8Tensor
 from moefp8.layers import unfused
 from moefp8.layers.experts import FP8Experts
 from moefp8.reference import FP8, Pair
@@ -157,7 +158,7 @@ class ExpertParallel(nn.Module):
             y = gates.new_zeros(x[0].shape)
         else:
             expected_rows = ceil_div(ids.numel(), self.num_experts)
-            y = unfused.masked(self.local, x, ids, gates, expected_rows)
+            y = unfused.masked(self.local.as_record(), FP8Tensor(*x), ids, gates, expected_rows)
         answers = self._all_to_all(y.bfloat16().unflatten(0, (self.ranks, capacity)))
         return answers.sum(0, dtype=torch.float32)[:tokens]
 

@@ -3,50 +3,46 @@
 A slot is one of a token's `top_k` choices. Nothing here reads a tensor on the host.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from moefp8 import kernels, ops, reference
 from moefp8.core import checks
-from moefp8.reference import FP8, Pair
-
-if TYPE_CHECKING:
-    from moefp8.layers.experts import FP8Experts
+from moefp8.core.checks import FP8
+from moefp8.core.experts import Experts
+from moefp8.core.tensors import FP8Tensor
 
 # Multiplies a row per slot by the slot's expert, once for each of the given weights.
-Multiply = Callable[[Pair, Sequence[Pair], torch.dtype], list[Tensor]]
+Multiply = Callable[[FP8Tensor, Sequence[FP8Tensor], torch.dtype], list[Tensor]]
 
 
-def contiguous(layer: FP8Experts, x: Pair, ids: Tensor, gates: Tensor) -> Tensor:
+def contiguous(layer: Experts, x: FP8Tensor, ids: Tensor, gates: Tensor) -> Tensor:
     """The float32 result for quantised tokens [T, H], with the slots sorted by expert."""
-    experts = layer.num_experts
+    experts = len(layer.down.data)
     known = (ids >= 0) & (ids < experts)
     owner, order = torch.where(known, ids.long(), experts).flatten().sort()
     every_expert = torch.arange(experts, device=ids.device)
     ends = torch.searchsorted(owner, every_expert, right=True, out_int32=True)
 
-    def multiply(a: Pair, weights: Sequence[Pair], dtype: torch.dtype) -> list[Tensor]:
+    def multiply(a: FP8Tensor, weights: Sequence[FP8Tensor], dtype: torch.dtype) -> list[Tensor]:
         results = []
         for b in weights:
-            out = a[0].new_empty((a[0].shape[0], b[0].shape[1]), dtype=dtype)
+            out = a.data.new_empty((a.data.shape[0], b.data.shape[1]), dtype=dtype)
             ops.grouped_gemm(*a, *b, ends, out, layer.batch_invariant)
             results.append(out)
         return results
 
     slots = _take(x, order // max(1, ids.shape[1]))
     y = _feed_forward(layer, slots, owner.clamp_max(experts - 1), multiply)
-    rows = torch.empty_like(y).index_copy_(0, order, y).view(*ids.shape, layer.hidden_size)
+    rows = torch.empty_like(y).index_copy_(0, order, y).view(*ids.shape, y.shape[1])
     return reference.weighted_sum(rows, gates, known)
 
 
-def masked(layer: FP8Experts, x: Pair, ids: Tensor, gates: Tensor, expected_rows: int) -> Tensor:
+def masked(layer: Experts, x: FP8Tensor, ids: Tensor, gates: Tensor, expected_rows: int) -> Tensor:
     """The same, with room for all T tokens under each expert."""
-    experts, (tokens, top_k) = layer.num_experts, ids.shape
+    experts, (tokens, top_k) = len(layer.down.data), ids.shape
     known = (ids >= 0) & (ids < experts)
     owner = torch.where(known, ids.long(), experts)
     # A token that names an expert twice gets one row there, so T rows are always enough.
@@ -56,14 +52,14 @@ def masked(layer: FP8Experts, x: Pair, ids: Tensor, gates: Tensor, expected_rows
     spare = experts * tokens  # the row that takes the slots of unknown experts
     place = (owner * tokens + so_far.gather(1, owner) - 1).flatten().clamp_max(spare)
 
-    def multiply(a: Pair, weights: Sequence[Pair], dtype: torch.dtype) -> list[Tensor]:
-        data, scale = kernels.empty_quantized(a[0][:1].expand(spare + 1, -1))
-        data.view(torch.uint8)[place] = a[0].view(torch.uint8)
-        scale[place] = a[1]
+    def multiply(a: FP8Tensor, weights: Sequence[FP8Tensor], dtype: torch.dtype) -> list[Tensor]:
+        data, scale = kernels.empty_quantized(a.data[:1].expand(spare + 1, -1))
+        data.view(torch.uint8)[place] = a.data.view(torch.uint8)
+        scale[place] = a.scale
         data, scale = (t[:spare].unflatten(0, (experts, tokens)) for t in (data, scale))
         results = []
         for b in weights:
-            rows = data.new_empty((spare + 1, b[0].shape[1]), dtype=dtype)
+            rows = data.new_empty((spare + 1, b.data.shape[1]), dtype=dtype)
             out = rows[:spare].unflatten(0, (experts, tokens))
             ops.masked_gemm(data, scale, *b, counts, out, expected_rows, layer.batch_invariant)
             results.append(rows[place])
@@ -71,25 +67,23 @@ def masked(layer: FP8Experts, x: Pair, ids: Tensor, gates: Tensor, expected_rows
 
     slots = _take(x, torch.arange(tokens * top_k, device=ids.device) // top_k)
     y = _feed_forward(layer, slots, owner.flatten().clamp_max(experts - 1), multiply)
-    return reference.weighted_sum(y.view(tokens, top_k, layer.hidden_size), gates, known)
+    return reference.weighted_sum(y.view(tokens, top_k, y.shape[1]), gates, known)
 
 
-def _take(x: Pair, rows: Tensor) -> Pair:
-    return x[0].view(torch.uint8)[rows].view(FP8), x[1][rows]
+def _take(x: FP8Tensor, rows: Tensor) -> FP8Tensor:
+    return FP8Tensor(x.data.view(torch.uint8)[rows].view(FP8), x.scale[rows])
 
 
-def _feed_forward(layer: FP8Experts, slots: Pair, owner: Tensor, multiply: Multiply) -> Tensor:
+def _feed_forward(layer: Experts, slots: FP8Tensor, owner: Tensor, multiply: Multiply) -> Tensor:
     """Each slot through its expert `owner`. The rows that `multiply` skips hold anything."""
-    inter = layer.intermediate_size
-    halves = layer.gate_up_proj.chunk(2, 1), layer.gate_up_proj_scale_inv.chunk(2, 1)
-    gate, up = multiply(slots, list(zip(*halves, strict=True)), torch.float32)
-    if layer.gate_up_proj_bias is not None:
-        bias = layer.gate_up_proj_bias[owner]
+    inter = layer.down.data.shape[2]
+    gate, up = multiply(slots, layer.gate_up.split(2, 1), torch.float32)
+    if layer.gate_up_bias is not None:
+        bias = layer.gate_up_bias[owner]
         gate, up = gate + bias[:, :inter], up + bias[:, inter:]
     activation = reference.swiglu if layer.activation is None else layer.activation
     if layer.batch_invariant and gate.is_cpu:
         activation = reference.row_by_row(activation)
     h = checks.tensor("activation's result", activation(gate, up), checks.FLOATS, gate.shape)
-    down = layer.down_proj, layer.down_proj_scale_inv
-    (y,) = multiply(ops.quantize(h), [down], torch.bfloat16)
-    return y if layer.down_proj_bias is None else y + layer.down_proj_bias[owner]
+    (y,) = multiply(FP8Tensor(*ops.quantize(h)), [layer.down], torch.bfloat16)
+    return y if layer.down_bias is None else y + layer.down_bias[owner]

@@ -14,6 +14,7 @@ from moefp8.diagnostics.gemm_cases import Outcome
 from moefp8.diagnostics.isolation import Failure, isolated
 from moefp8.kernels import first_use
 from moefp8.kernels.config.blackwell_spec import BlackwellSpec
+from moefp8.kernels.config.spec import Epilogue
 from moefp8.kernels.runtime import launch, support
 from moefp8.kernels.tuning.blackwell_choice import variants
 
@@ -44,12 +45,12 @@ def twin(monkeypatch):
 
 @pytest.mark.parametrize("out", launch.FLOAT_NAMES.values())
 def test_a_right_kernel_passes_in_every_layout(twin, out):
-    outcome = gemm_cases.examine(BlackwellSpec(128, 128, out=out), CPU)
+    outcome = gemm_cases.examine(BlackwellSpec(128, 128, epilogue=Epilogue(out)), CPU)
     assert (outcome.cases, outcome.flaws, len(twin.used)) == (10, [], 4)
 
 
 def test_the_digest_follows_the_bits_and_not_the_tile(twin):
-    small, large = (BlackwellSpec(m, 128, out="float32") for m in (16, 128))
+    small, large = (BlackwellSpec(m, 128, epilogue=Epilogue("float32")) for m in (16, 128))
     bits = gemm_cases.examine(small, CPU).bits
     assert gemm_cases.examine(large, CPU).bits == bits
     twin.spoil = lambda out: out[..., 0, 0].mul_(1 + 2**-22)
@@ -117,7 +118,7 @@ def test_check_reports_on_every_blackwell_kernel(b200, monkeypatch, capsys):
     assert code == 0 and out.count("ok in 40 cases") == count
     assert "B200, compute capability 10.0" in out and "Driver:" in out and "torch 2." in out
 
-    trapping, wrong, other_bits = variants("float16")[1:4]
+    trapping, wrong, other_bits = variants(Epilogue("float16"))[1:4]
     outcomes = {
         trapping: Failure("it trapped"),
         wrong: Outcome(40, ["a wrong value"], "float16"),

@@ -24,8 +24,7 @@ BATCH, PROMPT, NEW_TOKENS = 2, 96, 3
 
 
 def twin(layer, x, ids, gates):
-    gate_up = layer.gate_up_proj, layer.gate_up_proj_scale_inv
-    return reference.experts(x, ids, gates, gate_up, (layer.down_proj, layer.down_proj_scale_inv))
+    return reference.experts(x, ids, gates, layer.as_record())
 
 
 def forbid_the_twin(patch):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import cpu_offload, dispatch_model
 from accelerate.hooks import remove_hook_from_module
-from helpers import captured, no_host_synchronisation, same_bits
+from helpers import same_bits
 from ranks import run_ranks
 from tiny_models import FAMILIES, assert_same_model, logits, saved_model, tiny_model, typical_error
 from torch import nn
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
 
 import moefp8
+from moefp8.core import graphs
 
 WIDE = {"n_routed_experts": 32, "n_group": 8, "topk_group": 3, "num_experts_per_tok": 6}
 VARIANTS = [
@@ -319,9 +320,9 @@ def test_compiled_layers_share_one_graph_and_see_a_changed_setting(dynamic, devi
 def test_a_captured_router_follows_new_tokens(family):
     router = last_router(moefp8.replace_routers(fp8_model(family, "cuda")))
     x = tokens(router, 4)
-    graph, result = captured(lambda: router(x))
+    graph, result = graphs.capture(lambda: router(x))
     x.normal_()
     graph.replay()
-    with no_host_synchronisation():
+    with graphs.no_synchronisation():
         expected = router(x)
     assert all(map(same_bits, result, expected))

@@ -5,14 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ends_of, random_activations, random_weights
+from helpers import ends_of, random_activations, random_experts, random_weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moefp8 import kernels, reference
+from moefp8 import FP8Tensor, kernels, reference
 from moefp8.core.constants import blocks, ceil_div
 from moefp8.kernels import first_use, layer
 from moefp8.kernels.config.blackwell_spec import BUFFERS, BlackwellSpec
+from moefp8.kernels.config.spec import Epilogue
 from moefp8.kernels.runtime import cache, launch, support
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.blackwell_choice import variants
@@ -36,9 +37,9 @@ def card(monkeypatch):
         if problem.k != first_use.K:
             return
         experts, m, n, k = problem[1:5]
-        a = at(a.address, reference.FP8, m, k), at(a.scales, torch.float32, m, blocks(k))
+        a = FP8Tensor(at(a.address, reference.FP8, m, k), at(a.scales, torch.float32, m, blocks(k)))
         scales = at(b.scales, torch.float32, experts, blocks(n), blocks(k))
-        b = at(b.address, reference.FP8, experts, n, k), scales
+        b = FP8Tensor(at(b.address, reference.FP8, experts, n, k), scales)
         out = at(out.address, getattr(torch, spec.out), m, n)
         reference.grouped_gemm(a, b, at(problem.sizes, torch.int32, experts), out)
         assert out.isfinite().all()
@@ -57,7 +58,7 @@ def card(monkeypatch):
 
 @pytest.mark.parametrize("out", launch.FLOAT_NAMES.values())
 def test_a_right_kernel_is_checked_once_and_takes_no_random_numbers(card, out):
-    spec, state = BlackwellSpec(16, 128, out=out), torch.get_rng_state()
+    spec, state = BlackwellSpec(16, 128, epilogue=Epilogue(out)), torch.get_rng_state()
     for _ in range(2):
         first_use.check(spec, CPU)
         first_use.check(first_use.WITNESS, CPU)
@@ -101,11 +102,9 @@ def test_no_gemm_reaches_a_kernel_that_failed(card, layout):
     card.spoil = torch.Tensor.zero_
     a, b, out = random_activations(128, 256), random_weights(1, 256, 256), torch.empty(128, 256)
     calls = {
-        "dense": lambda: kernels.gemm(a, [t[0] for t in b], out),
+        "dense": lambda: kernels.gemm(a, b.at(0), out),
         "contiguous": lambda: kernels.grouped_gemm(a, b, ends_of([128]), out),
-        "masked": lambda: kernels.masked_gemm(
-            [t[None] for t in a], b, ends_of([128]), out[None], 8
-        ),
+        "masked": lambda: kernels.masked_gemm(a.at(None), b, ends_of([128]), out[None], 8),
         "labelled": lambda: kernels.labelled_gemm(a, b, torch.zeros(128).int(), out),
     }
     with pytest.raises(RuntimeError, match="failed its first-use check"):
@@ -121,10 +120,12 @@ def test_the_layer_checks_its_down_gemm(card):
     card.spoil = torch.Tensor.zero_
     batch = torch.zeros(4, 256), torch.zeros(4, 2).long(), torch.ones(4, 2)
     with pytest.raises(RuntimeError, match="failed its first-use check"):
-        kernels.experts(*batch, random_weights(3, 256, 256), random_weights(3, 256, 128))
+        kernels.experts(*batch, random_experts(3, 256, 128).as_record())
 
 
-@pytest.mark.parametrize("spec", variants("float32"), ids=lambda s: f"{s.tile_m}-{s.cluster}")
+@pytest.mark.parametrize(
+    "spec", variants(Epilogue("float32")), ids=lambda s: f"{s.tile_m}-{s.cluster}"
+)
 def test_the_problem_is_odd_and_ragged_for_every_tile(spec):
     heights = [ceil_div(size, spec.tile_m) for size in first_use.SIZES if size % spec.tile_m]
     assert any(height > 1 and height % 2 for height in heights) and 0 in first_use.SIZES

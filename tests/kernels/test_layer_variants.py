@@ -3,7 +3,7 @@
 import pytest
 from formulas import assert_layer_close
 from helpers import random_batch, random_experts, same_bits
-from launches import GUARD, check_layer, guard_scratch, weights
+from launches import GUARD, check_layer, guard_scratch
 from variants import GATHERING, PLAIN, forced, name
 
 from moefp8 import reference
@@ -23,7 +23,7 @@ def guarded_scratch(monkeypatch):
 def test_every_variant_gives_the_twins_result_and_the_same_bits(first):
     shapes = [(7, 640, 384, 333), (3, 256, 128, 1), (12, 1168, 256, 700), (5, 200, 192, 150)]
     for i, (experts, hidden, inter, tokens) in enumerate(shapes):
-        if inter % 128 and not first.swiglu:
+        if inter % 128 and not first.activates:
             continue
         module = random_experts(experts, hidden, inter, "cuda")
         batch = random_batch(module, tokens, skew=2.0)
@@ -38,7 +38,7 @@ def test_sorting_in_one_slice_and_in_many(experts, tokens):
     x, ids, gates = random_batch(module, tokens, top_k=min(4, experts), skew=1.0)
     ids = ids.long()
     ids[::7, 0], ids[::5, 1], ids[::11, 2] = -1, experts, 2**32
-    expected = reference.experts(x, ids, gates, *weights(module))
+    expected = reference.experts(x, ids, gates, module.as_record())
     assert_layer_close(module(x, ids, gates), expected)
 
 

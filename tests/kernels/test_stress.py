@@ -8,9 +8,11 @@ import random
 
 import pytest
 import torch
-from helpers import Guarded, captured, random_batch, random_experts, random_routing
+from helpers import Guarded, random_batch, random_experts, random_routing
 from launches import check_layer, check_product, guard_scratch, operands
 from variants import GATHERING, PLAIN, forced
+
+from moefp8.core import graphs
 
 pytestmark = pytest.mark.gpu
 LONG = os.environ.get("MOEFP8_LONG_TESTS") == "1"
@@ -40,7 +42,7 @@ def random_product(rng, spec):
 
 def random_layer(rng, first):
     experts, hidden = rng.randint(1, 6), max(64, size(rng, 700))
-    inter = max(128, size(rng, 500)) if first.swiglu else 128 * rng.randint(1, 3)
+    inter = max(128, size(rng, 500)) if first.activates else 128 * rng.randint(1, 3)
     module = random_experts(experts, hidden, inter, "cuda")
     dtype = rng.choice([torch.bfloat16, torch.float16, torch.float32])
     batch = random_batch(module, size(rng, 400), rng.randint(1, experts), dtype, rng.uniform(0, 3))
@@ -76,7 +78,7 @@ def test_replays_on_a_busy_card_keep_every_bit_and_no_memory(tokens):
         changed.add_((y.view(torch.int16) != expected.index_select(0, which)[0]).sum())
         turn.add_(1)
 
-    graph, _ = captured(step)
+    graph, _ = graphs.capture(step)
     noise = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     product, other = torch.empty_like(noise), torch.cuda.Stream()
     other.wait_stream(torch.cuda.current_stream())

@@ -44,6 +44,15 @@ def test_any_size_and_dtype(make, device, tokens, hidden, inter, dtype):
     assert_right(layer, *batch)
 
 
+@pytest.mark.parametrize("factor", [1.07, 1.03, 0.97])
+@pytest.mark.parametrize("tokens", [1, 2, 15, 40])
+def test_a_result_of_the_wrong_size_is_noticed(device, tokens, factor):
+    layer = random_experts(5, 256, 256, device)
+    layer.register_forward_hook(lambda module, inputs, y: y * factor)
+    with pytest.raises(AssertionError):
+        assert_right(layer, *random_batch(layer, tokens))
+
+
 def test_the_smallest_layer(device):
     layer = random_experts(1, 1, 1)
     batch = random_batch(layer, 3, 1, torch.float32)
@@ -203,7 +212,7 @@ def last_bits(gate, up):
 
 @pytest.mark.parametrize("options", [{}, {"activation": last_bits}], ids=["fused", "unfused"])
 def test_batch_invariance_to_the_last_bit_of_the_activation(device, options, monkeypatch):
-    monkeypatch.setattr(reference, "swiglu", last_bits)
+    monkeypatch.setattr(reference.layer, "swiglu", last_bits)
     layer = random_experts(2, 256, 31, device, batch_invariant=True, **options)
     batch = random_batch(layer, 40, 1)
     alone = [layer(*token) for token in zip(*batch, strict=True)]

@@ -8,9 +8,7 @@ import formulas
 import pytest
 import torch
 from helpers import (
-    captured,
     ends_of,
-    no_host_synchronisation,
     random_activations,
     random_batch,
     random_experts,
@@ -21,6 +19,7 @@ from helpers import (
 )
 
 from moefp8 import FP8Linear, FP8MoE, Router, grouped_gemm, masked_gemm
+from moefp8.core import graphs
 
 
 def overwrite(targets, sources):
@@ -84,7 +83,7 @@ def test_a_graph_replays_with_new_inputs_and_weights(tokens, hidden, inter, unfu
 
     layer = make()
     batch = random_batch(layer, tokens)
-    graph, y = captured(lambda: layer(*batch))
+    graph, y = graphs.capture(lambda: layer(*batch))
     for skew in (0, 3, 100):
         layer(*random_batch(layer, 5000))  # scratch that grew would leave the graph's dangling
         overwrite(batch, random_batch(layer, tokens, skew=skew))
@@ -99,7 +98,7 @@ def test_a_graph_replays_with_new_ends_and_counts():
     b = random_weights(3, 384, 256, device="cuda", integers=True)
     flat = [t.flatten(0, 1) for t in a]
     ends, counts = ends_of([0, 0, 0], "cuda"), ends_of([0, 0, 0], "cuda")
-    graph, (grouped, masked) = captured(
+    graph, (grouped, masked) = graphs.capture(
         lambda: (grouped_gemm(flat, b, ends), masked_gemm(a, b, counts, expected_rows=4))
     )
     for sizes in ([140, 0, 1], [0, 129, 140], [3, 3, 0]):
@@ -124,7 +123,7 @@ def test_the_host_never_waits_for_the_gpu(tokens, unfused):
     )
     x = random_tokens(tokens, 200, "cuda")
     expected = moe(x)
-    with no_host_synchronisation():
+    with graphs.no_synchronisation():
         y = moe(x)
     assert same_bits(y, expected)
 

@@ -10,8 +10,6 @@ import torch
 import torch.distributed as dist
 from helpers import (
     FLOATS,
-    captured,
-    no_host_synchronisation,
     random_batch,
     random_experts,
     row_error,
@@ -21,6 +19,7 @@ from helpers import (
 from ranks import LOOPBACK, run_ranks
 
 from moefp8 import ExpertParallel, FP8MoE, Router
+from moefp8.core import graphs
 
 CAPACITY = 40
 TOKENS = {
@@ -192,13 +191,13 @@ def test_the_decode_mode_replays_in_a_graph_with_nccl(nccl):
     batch = random_batch(whole, 20, 3)
     formulas.assert_layer_close(layer(*batch), whole(*batch))
     layer.capacity = 32
-    graph, y = captured(lambda: layer(*batch))
+    graph, y = graphs.capture(lambda: layer(*batch))
     nccl.append(graph)
     for skew in (0, 3, 100):
         for target, values in zip(batch, random_batch(whole, 20, 3, skew=skew), strict=True):
             target.copy_(values)
         graph.replay()
         formulas.assert_layer_close(y, whole(*batch))
-        with no_host_synchronisation():
+        with graphs.no_synchronisation():
             eager = layer(*batch)
         assert same_bits(y, eager)

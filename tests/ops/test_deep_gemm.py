@@ -7,9 +7,10 @@ import types
 import pytest
 import torch
 from formulas import product
-from helpers import Guarded, captured, random_activations, random_weights
+from helpers import Guarded, random_activations, random_weights
 
 from moefp8 import deep_gemm
+from moefp8.core import graphs
 
 A, B = random_activations(4, 256), random_weights(256, 256)
 A3, B3 = random_activations(2, 4, 256), random_weights(2, 256, 256)
@@ -94,7 +95,7 @@ def test_contiguous_replays_with_new_labels():
     labels = labels_of([(0, 384)], "cuda")
     a, b = operands((384, 256), (3, 256, 256), "cuda")
     d = torch.empty(384, 256, dtype=torch.bfloat16, device="cuda")
-    graph, _ = captured(lambda: deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, labels))
+    graph, _ = graphs.capture(lambda: deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, labels))
     labels.copy_(labels_of([(1, 7), (2, 130)], "cuda"))
     d.fill_(math.nan)
     graph.replay()

@@ -19,6 +19,7 @@ from helpers import (
 )
 
 from moefp8 import gemm, grouped_gemm, masked_gemm, quantize, reference, route
+from moefp8.core.routing import RoutingRule
 
 pytest.importorskip("hypothesis")
 from hypothesis import given
@@ -96,7 +97,9 @@ def test_route_equals_its_twin(device, seed, tokens, groups, group_size, dtype, 
     # On a coarse grid, scores either tie or are far apart, whatever the last bits of exp are.
     logits = (torch.randint(-16, 17, (tokens, groups * group_size)) / 4).to(dtype)
     ids, gates = route(laid_out(logits.to(device), layout), top_k, **options)
-    expected_ids, expected_gates = reference.route(logits.double(), None, top_k, **options)
+    expected_ids, expected_gates = reference.route(
+        logits.double(), None, RoutingRule(top_k, **options)
+    )
     assert torch.equal(ids.cpu(), expected_ids)
     torch.testing.assert_close(gates.cpu(), expected_gates, rtol=2e-5, atol=0)
 

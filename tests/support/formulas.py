@@ -5,6 +5,8 @@ from helpers import LAYER_BOUND, row_error
 
 from moefp8 import reference
 
+GAIN_BOUND = 0.02  # on how much too large or too small the rows are, on average
+
 
 def activation_values(data, scale):
     column = torch.arange(data.shape[-1], device=data.device) // 128
@@ -50,12 +52,18 @@ def experts(layer, x, ids, gates):
 
 
 def assert_layer_close(got, expected):
-    """Flipped FP8 roundings move a few rows. A wrong scale would move the middle one too."""
+    """Flipped FP8 roundings move a few rows, in any direction.
+
+    A wrong scale would move the middle row too, and along itself, which shows even in one row.
+    """
     assert row_error(got, expected) < LAYER_BOUND
     got, expected = (t.double().flatten(0, -2) for t in (torch.atleast_2d(got, expected)))
-    errors = ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num()
-    if len(errors) >= 16:
-        assert errors.median() < 1e-2
+    sizes = expected.norm(dim=-1)
+    misses, along = ((t / sizes[:, None])[sizes > 0] for t in (got - expected, expected))
+    if len(misses):
+        assert (misses * along).sum(-1).mean().abs() < GAIN_BOUND
+    if len(got) >= 16:
+        assert ((got - expected).norm(dim=-1) / sizes).nan_to_num().median() < 1e-2
 
 
 def assert_right(layer, x, ids, gates):

@@ -1,6 +1,5 @@
 """Inputs and comparisons that make a wrong kernel show."""
 
-import contextlib
 import math
 
 import torch
@@ -150,28 +149,6 @@ def poison_free_memory(device, megabytes=64):
         sizes = [megabytes << 20] + [1 << 20] * 8
         held = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
         del held
-
-
-def captured(function):
-    """(graph, result): `function` in a CUDA graph, after a call that loads its kernels."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        function()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function()
-    return graph, result
-
-
-@contextlib.contextmanager
-def no_host_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 LAYOUTS = ("packed", "transposed", "sliced", "misaligned", "odd_rows", "aligned_rows")

@@ -42,7 +42,7 @@ def operands(layout, sizes, n, k, exact, spare=70):
 def check_product(layout, a, b, sizes, real, guarded, choice, exact):
     out = guarded.out
     if layout == "dense":
-        kernels.gemm(a, (b.data[0], b.scale[0]), out, choice)
+        kernels.gemm(a, b.at(0), out, choice)
     elif layout == "contiguous":
         kernels.grouped_gemm(a, b, ends_of(sizes, "cuda"), out, choice)
     elif layout == "labelled":
@@ -52,7 +52,7 @@ def check_product(layout, a, b, sizes, real, guarded, choice, exact):
         kernels.masked_gemm(a, b, counts, out, max(sizes), choice)
     got = out[real]
     expected = torch.empty(got.shape, device="cuda")
-    reference.grouped_gemm((a.data[real], a.scale[real]), b, ends_of(sizes), expected)
+    reference.grouped_gemm(a.at(real), b, ends_of(sizes), expected)
     case = layout, sizes, b.data.shape, choice
     assert guarded.intact() and out[~real].isnan().all(), case
     if exact:
@@ -61,17 +61,10 @@ def check_product(layout, a, b, sizes, real, guarded, choice, exact):
         assert row_error(got, expected) < GEMM_BOUND[out.dtype], case
 
 
-def weights(module):
-    return (
-        (module.gate_up_proj, module.gate_up_proj_scale_inv),
-        (module.down_proj, module.down_proj_scale_inv),
-    )
-
-
 def check_layer(module, batch, choices):
     """Whichever kernels run, the result is the twin's and has the same bits."""
-    got = kernels.experts(*batch, *weights(module), choices)
-    assert_layer_close(got, reference.experts(*batch, *weights(module)))
+    got = kernels.experts(*batch, module.as_record(), choices)
+    assert_layer_close(got, reference.experts(*batch, module.as_record()))
     assert same_bits(got, module(*batch)), (module, batch[1].shape, choices)
 
 

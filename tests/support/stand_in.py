@@ -9,11 +9,15 @@ from unittest import mock
 
 from moefp8 import kernels
 from moefp8.kernels import first_use
+from moefp8.kernels.config.spec import Epilogue
 from moefp8.kernels.runtime import cache, support
 from moefp8.kernels.tuning import blackwell_choice
 
 ARCH = "sm_90a"
-SPECS = blackwell_choice.variants("float32") + blackwell_choice.variants("bfloat16")[-1:]
+SPECS = (
+    blackwell_choice.variants(Epilogue("float32"))
+    + blackwell_choice.variants(Epilogue("bfloat16"))[-1:]
+)
 
 
 def standing_in(spec):

@@ -30,7 +30,7 @@ def everything(loop):
         for spec in chosen
         for share in SHARES
         if spec.loop == "hopper"
-        and spec.out in ("bfloat16", "swiglu")
+        and spec.out in ("bfloat16", "float8")
         and not (spec.gather and share == "activations")
     ]
     return list(dict.fromkeys(kernels.all_specs(loop) + shared))
@@ -45,7 +45,7 @@ def name(spec):
     if not isinstance(spec, GemmSpec):
         return "-".join([type(spec).__name__, *vars(spec).values()])
     tile = f"{spec.tile_m}x{spec.tile_n}x{spec.depth}-{spec.stages}"
-    return f"{tile}-{spec.share}-{spec.out}" + "-gather" * spec.gather
+    return f"{tile}-{spec.share}-{spec.epilogue.activation or spec.out}" + "-gather" * spec.gather
 
 
 def forced(spec, blocks=132, counted=False):

@@ -27,7 +27,7 @@ class BlackwellSpec(GemmSpec):
     def __post_init__(self) -> None:
         if self.tile_m not in (16, 32, 64, 128) or self.tile_n != LANES or self.depth != 1:
             raise ValueError(f"there is no kernel with the tile of {self}")
-        if self.gather or self.swiglu or self.share == "weights":
+        if self.gather or self.activates or self.share == "weights":
             raise ValueError(f"the Blackwell loop cannot gather, activate or multicast, got {self}")
         if self.max_stages > MOST_STAGES:
             raise ValueError(f"the Blackwell loop has at most {MOST_STAGES} stages, got {self}")

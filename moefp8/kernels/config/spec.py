@@ -7,7 +7,6 @@ from typing import ClassVar, Literal
 from moefp8.core.constants import SCALE_BLOCK, round_up
 
 Float = Literal["bfloat16", "float16", "float32"]
-Out = Float | Literal["swiglu"]  # "swiglu" activates and requantises to FP8
 Share = Literal["none", "weights", "activations"]
 Loop = Literal["hopper", "portable", "blackwell"]
 
@@ -17,11 +16,27 @@ MMA_ROWS = 64  # the side of a WGMMA that has a fixed size
 WIDE = 128  # the token tile that is not swapped
 SHARED_BYTES = 232_448  # the most that one Hopper block may have
 PORTABLE_SHARED_BYTES = 101_376  # and one block on Ada or consumer Blackwell
+REGISTERS = 504  # for one thread of each of a block's three warpgroups together, in eights
 SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
 SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
 MAX_EXPERTS = 4096  # routing and sorting keep a word for each expert in shared memory
 SMALL_BLOCK = 256  # threads in a block of the kernels around the GEMMs
 VECTOR = 8  # values to a thread of those kernels: 16 bytes of BF16
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What becomes of a tile's float32 sums. An activation's result is requantised to FP8."""
+
+    out: Float | Literal["float8"]
+    activation: Literal["swiglu"] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.out == "float8") != (self.activation is not None):
+            raise ValueError(f"only an activation gives FP8, and it gives nothing else: {self}")
+
+
+BF16, FLOAT32, SWIGLU = Epilogue("bfloat16"), Epilogue("float32"), Epilogue("float8", "swiglu")
 
 
 @dataclass(frozen=True)
@@ -35,13 +50,13 @@ class GemmSpec:
     tile_m: int  # tokens; under WIDE the operands are swapped, so that tokens take the narrow side
     tile_n: int  # weight rows
     share: Share = "none"  # the operand that a two-block cluster prefers to multicast
-    out: Out = "bfloat16"
+    epilogue: Epilogue = BF16
     gather: bool = False  # token rows come through a list of indices, not by TMA
     depth: int = 1  # scale blocks of K in one stage
     max_stages: int = 8
 
     def __post_init__(self) -> None:
-        widths = (256,) if self.swiglu else (64, 128, 256) if self.swapped else (128, 256)
+        widths = (256,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
         if self.tile_m not in (8, 16, 32, 64, WIDE) or self.tile_n not in widths:
             raise ValueError(f"there is no kernel with the tile of {self}")
         if self.depth > 1 and not self.swapped:
@@ -51,14 +66,23 @@ class GemmSpec:
     def swapped(self) -> bool:
         return self.tile_m < WIDE
 
+    @property
+    def out(self) -> str:
+        return self.epilogue.out
+
     @cached_property
-    def swiglu(self) -> bool:
-        return self.out == "swiglu"
+    def activates(self) -> bool:
+        return self.epilogue.activation is not None
+
+    @cached_property
+    def gated(self) -> bool:
+        """Whether each column of the result takes a gate row and an up row of the weights."""
+        return self.activates
 
     @cached_property
     def columns(self) -> int:
-        """Of the result, in one tile. With SwiGLU each takes a gate row and an up row."""
-        return self.tile_n // 2 if self.swiglu else self.tile_n
+        """Of the result, in one tile."""
+        return self.tile_n // 2 if self.gated else self.tile_n
 
     @cached_property
     def cluster(self) -> int:
@@ -103,8 +127,8 @@ class GemmSpec:
     def epilogue_bytes(self) -> int:
         warps = self.math_groups * WARPGROUP // WARP
         if self.swapped:
-            return self.swiglu * warps * self.tile_m * 4
-        return warps * (SLAB_BYTES + 64 if self.swiglu else SLABS * SLAB_BYTES)
+            return self.activates * warps * self.tile_m * 4
+        return warps * (SLAB_BYTES + 64 if self.activates else SLABS * SLAB_BYTES)
 
     @property
     def stages(self) -> int:

@@ -3,10 +3,11 @@
 import torch
 
 from moefp8.core.constants import SCALE_BLOCK
-from moefp8.kernels import first_use
 from moefp8.kernels.config.spec import (
+    SWIGLU,
     CombineSpec,
     CountSpec,
+    Epilogue,
     Float,
     Loop,
     QuantizeSpec,
@@ -18,8 +19,8 @@ from moefp8.kernels.tuning import heuristics
 
 
 def _plain_gemms(out: Float, loop: Loop) -> list[Spec]:
-    witnesses = [first_use.WITNESS] if loop == "blackwell" else []
-    return [*heuristics.candidates(out, loop=loop), *witnesses]
+    witnesses = [heuristics.WITNESS] if loop == "blackwell" else []
+    return [*heuristics.candidates(Epilogue(out), loop=loop), *witnesses]
 
 
 def expert_specs(
@@ -31,7 +32,7 @@ def expert_specs(
     if not fused:
         return [QuantizeSpec(name), *linear_specs(torch.float32, loop), *down]
     specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name), *down]
-    specs += heuristics.candidates("swiglu", gather=True, loop=loop)
+    specs += heuristics.candidates(SWIGLU, gather=True, loop=loop)
     if inter % SCALE_BLOCK == 0:
         specs.append(QuantizeSpec("float32", "swiglu"))
         specs += [heuristics.unfused(m, loop) for m in heuristics.NARROW]

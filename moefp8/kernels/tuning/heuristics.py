@@ -8,7 +8,18 @@ import functools
 from typing import NamedTuple
 
 from moefp8.core.constants import SCALE_BLOCK, blocks
-from moefp8.kernels.config.spec import WIDE, Float, GemmSpec, Loop, Out, PortableSpec, Share
+from moefp8.kernels.config.spec import (
+    BF16,
+    FLOAT32,
+    SWIGLU,
+    WIDE,
+    Epilogue,
+    Float,
+    GemmSpec,
+    Loop,
+    PortableSpec,
+    Share,
+)
 from moefp8.kernels.tuning import blackwell_choice
 from moefp8.kernels.tuning.costs import COSTS, Costs, Shape, estimate
 
@@ -25,45 +36,54 @@ class Choice(NamedTuple):
     streamed: bool  # each weight is read once
 
 
-def narrow(tile_m: int, tile_n: int, out: Out, gather: bool = False) -> GemmSpec:
-    return GemmSpec(tile_m, tile_n, "none", out, gather, depth=min(256 // tile_n, 128 // tile_m))
+def narrow(tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool = False) -> GemmSpec:
+    return GemmSpec(
+        tile_m, tile_n, "none", epilogue, gather, depth=min(256 // tile_n, 128 // tile_m)
+    )
 
 
-def wide(tile_n: int, share: Share, out: Out, gather: bool = False) -> GemmSpec:
-    return GemmSpec(WIDE, tile_n, share, out, gather)
+def wide(tile_n: int, share: Share, epilogue: Epilogue, gather: bool = False) -> GemmSpec:
+    return GemmSpec(WIDE, tile_n, share, epilogue, gather)
 
 
-def portable(tile_m: int, tile_n: int, out: Out, gather: bool = False) -> GemmSpec:
-    return PortableSpec(tile_m, tile_n, "none", out, gather, depth=max(1, 128 // tile_n))
+def portable(tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool = False) -> GemmSpec:
+    return PortableSpec(tile_m, tile_n, "none", epilogue, gather, depth=max(1, 128 // tile_n))
+
+
+WITNESS = portable(64, 128, FLOAT32)  # to which a Blackwell kernel is held at its first use
 
 
 def unfused(tile_m: int, loop: Loop = "hopper") -> GemmSpec:
     """For a gate/up GEMM whose fused tiles would be too few to fill the card."""
-    return (narrow if loop == "hopper" else portable)(tile_m, 64, "float32", gather=True)
+    return (narrow if loop == "hopper" else portable)(tile_m, 64, FLOAT32, gather=True)
 
 
 @functools.cache
-def _tiles(out: Out, gather: bool, loop: Loop) -> tuple[GemmSpec, ...]:
+def _tiles(epilogue: Epilogue, gather: bool, loop: Loop) -> tuple[GemmSpec, ...]:
     if loop == "blackwell" and not gather:
-        return tuple(blackwell_choice.variants(out))
-    widths = (256,) if out == "swiglu" else (64, 128, 256)
+        return tuple(blackwell_choice.variants(epilogue))
+    widths = (256,) if epilogue.activation else (64, 128, 256)
     if loop != "hopper":
-        return tuple(portable(m, n, out, gather) for m in NARROW for n in widths)
+        return tuple(portable(m, n, epilogue, gather) for m in NARROW for n in widths)
     shares: tuple[Share, ...] = ("none", "weights")
-    swapped = [narrow(m, n, out, gather) for m in NARROW for n in widths if m * n < 64 * 256]
-    return *swapped, *(wide(n, share, out, gather) for share in shares for n in widths if n >= 128)
+    swapped = [narrow(m, n, epilogue, gather) for m in NARROW for n in widths if m * n < 64 * 256]
+    return *swapped, *(
+        wide(n, share, epilogue, gather) for share in shares for n in widths if n >= 128
+    )
 
 
-def candidates(out: Out, gather: bool = False, loop: Loop = "hopper") -> list[GemmSpec]:
+def candidates(epilogue: Epilogue, gather: bool = False, loop: Loop = "hopper") -> list[GemmSpec]:
     """Every Spec that `choose` can return."""
-    return list(_tiles(out, gather, loop))
+    return list(_tiles(epilogue, gather, loop))
 
 
-def _options(shape: Shape, out: Out, gather: bool, loop: Loop, least: float) -> list[GemmSpec]:
+def _options(
+    shape: Shape, epilogue: Epilogue, gather: bool, loop: Loop, least: float
+) -> list[GemmSpec]:
     """The tiles worth comparing. They have at least `least` rows, if there are such."""
     if loop == "blackwell" and not gather:
-        return [blackwell_choice.pick(max(least, shape.height(TALL)), shape.n, out)]
-    specs = _tiles(out, gather, loop)
+        return [blackwell_choice.pick(max(least, shape.height(TALL)), shape.n, epilogue)]
+    specs = _tiles(epilogue, gather, loop)
     least = min(max(least, shape.height(0) / 8), specs[-1].tile_m)
     most = 16 * max(least, shape.height(TALL))
     return [spec for spec in specs if least <= spec.tile_m <= most]
@@ -74,7 +94,7 @@ def _fastest(specs: list[GemmSpec], shape: Shape, sms: int, costs: Costs = COSTS
     ways = [(spec, False) for spec in specs]
     ways += [(spec, True) for spec in specs if shape.experts > 1 and not spec.swapped]
     spec, counted = min(ways, key=lambda way: estimate(way[0], shape, sms, costs, way[1]))
-    small = shape.rows * shape.n * (1 if spec.swiglu else 2) < SMALL_RESULT
+    small = shape.rows * shape.n * (1 if spec.activates else 2) < SMALL_RESULT
     readers = 2 if spec.share == "weights" else 1
     streamed = shape.height(TALL) <= spec.tile_m * readers and (small or spec.gather)
     return Choice(spec, sms - sms % spec.cluster, counted, streamed)
@@ -83,24 +103,25 @@ def _fastest(specs: list[GemmSpec], shape: Shape, sms: int, costs: Costs = COSTS
 @functools.lru_cache(maxsize=4096)
 def choose(
     shape: Shape,
-    out: Out,
+    out: Float,
     sms: int,
-    gather: bool = False,
     costs: Costs = COSTS,
     loop: Loop = "hopper",
 ) -> Choice:
-    return _fastest(_options(shape, out, gather, loop, least=0), shape, sms, costs)
+    return _fastest(_options(shape, Epilogue(out), False, loop, least=0), shape, sms, costs)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_labelled(shape: Shape, out: Float, sms: int, loop: Loop = "hopper") -> Choice:
     """The host cannot tell padding from rows here, and a tile must lie within a label's 128."""
     as_one = shape._replace(experts=1)
-    tall = [s for s in _options(as_one, out, False, loop, least=WIDE) if s.share != "weights"]
+    tall = [
+        s for s in _options(as_one, Epilogue(out), False, loop, least=WIDE) if s.share != "weights"
+    ]
     return _fastest(tall, as_one, sms)._replace(counted=True, streamed=False)
 
 
-def _choose_routed(shape: Shape, out: Out, sms: int, gather: bool, loop: Loop) -> Choice:
+def _choose_routed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool, loop: Loop) -> Choice:
     """Routing has hot experts. Where weights come from memory, their tiles must hold them too."""
     streaming = shape.experts > 1 and shape.active * shape.n * shape.k > LARGE_WEIGHTS
     mean = shape.height(0)
@@ -108,7 +129,7 @@ def _choose_routed(shape: Shape, out: Out, sms: int, gather: bool, loop: Loop) -
     # In the layer, the sort zeroes the counters, and a tile that starts with more weights at hand
     # gains what a deeper one would from reading longer pieces of rows.
     costs = COSTS._replace(counter=0, shallow=0)
-    specs = _options(shape, out, gather, loop, least)
+    specs = _options(shape, epilogue, gather, loop, least)
     return _fastest(specs, shape, sms, costs)._replace(counted=True)
 
 
@@ -117,9 +138,9 @@ def choose_layer(
 ) -> tuple[Choice, Choice]:
     """For the gate/up GEMM and the down GEMM."""
     shape = Shape(experts, tokens * top_k, tokens, inter, hidden)
-    first = _choose_routed(shape, "swiglu", sms, True, loop)
+    first = _choose_routed(shape, SWIGLU, sms, True, loop)
     few_rows = first.spec.swapped and shape.height(TALL) <= first.spec.tile_m
     few_tiles = shape.active * blocks(inter) < 0.8 * sms
     if few_rows and few_tiles and inter % SCALE_BLOCK == 0:
         first = first._replace(spec=unfused(first.spec.tile_m, loop))
-    return first, _choose_routed(shape._replace(n=hidden, k=inter), "bfloat16", sms, False, loop)
+    return first, _choose_routed(shape._replace(n=hidden, k=inter), BF16, sms, False, loop)

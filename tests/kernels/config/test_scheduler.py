@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from moefp8.kernels.config import tiles
 from moefp8.kernels.config.blackwell_spec import BlackwellSpec
-from moefp8.kernels.config.spec import GemmSpec
+from moefp8.kernels.config.spec import SWIGLU, GemmSpec
 
 shares = st.sampled_from(["none", "weights", "activations"])
 specs = st.one_of(
     st.builds(GemmSpec, st.sampled_from([8, 32, 128]), st.sampled_from([128, 256]), shares),
-    st.builds(GemmSpec, st.sampled_from([16, 128]), st.just(256), shares, st.just("swiglu")),
+    st.builds(GemmSpec, st.sampled_from([16, 128]), st.just(256), shares, st.just(SWIGLU)),
     st.builds(BlackwellSpec, st.sampled_from([16, 128]), st.just(128)),
 )
 collective_specs = st.builds(

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from moefp8.kernels.config.spec import Epilogue
 from moefp8.kernels.tuning.blackwell_choice import variants
 
 cutlass = pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
@@ -17,7 +18,7 @@ from moefp8.kernels.device.isa import mma, tcgen05  # noqa: E402
 
 WEIGHTS, TOKENS, TARGET = 0x400, 0x34400, 64
 each_variant = pytest.mark.parametrize(
-    "spec", variants("float32"), ids=lambda spec: f"{spec.tile_m}-{spec.cluster}"
+    "spec", variants(Epilogue("float32")), ids=lambda spec: f"{spec.tile_m}-{spec.cluster}"
 )
 
 

@@ -11,7 +11,13 @@ import pytest
 from variants import everything, name
 
 from moefp8.kernels import layer
-from moefp8.kernels.config.spec import MAX_EXPERTS, SHARED_BYTES, GemmSpec, PortableSpec
+from moefp8.kernels.config.spec import (
+    MAX_EXPERTS,
+    SHARED_BYTES,
+    SWIGLU,
+    GemmSpec,
+    PortableSpec,
+)
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
 pytestmark = pytest.mark.slow
@@ -75,7 +81,7 @@ def test_the_portable_kernel_compiles_cleanly(spec, arch, tmp_path):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100f", "sm_120f"])
 def test_the_largest_portable_tile_compiles_for_the_other_targets(arch, tmp_path):
     assert not spills(
-        machine_code(PortableSpec(64, 256, out="swiglu", gather=True), tmp_path, arch)
+        machine_code(PortableSpec(64, 256, epilogue=SWIGLU, gather=True), tmp_path, arch)
     )
 
 

@@ -7,7 +7,7 @@ from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map as tma
 
 from moefp8.kernels.config.arguments import MASKED, Matrix, Problem
-from moefp8.kernels.config.spec import WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.config.spec import REGISTERS, WARP, WARPGROUP, GemmSpec
 from moefp8.kernels.device.gemm import mainloop, pipeline, scheduler, token_loader, weight_loader
 from moefp8.kernels.device.gemm.epilogues import SLAB_ROWS, SLAB_WIDTH, Output
 from moefp8.kernels.device.isa import ptx
@@ -63,7 +63,7 @@ def _take_roles(
 
     if warp < math_warps:
         if cutlass.const_expr(not spec.swapped):
-            cute.arch.setmaxregister_increase((504 - producer_registers) // 2)
+            cute.arch.setmaxregister_increase((REGISTERS - producer_registers) // 2)
         if warp == 0:
             weight_loader.prefetch_weights(spec, problem, b)
         mainloop.multiply(spec, problem, out, warp)
@@ -117,7 +117,7 @@ def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[
     if not spec.gather:
         shape, strides = [problem.k, problem.m, groups], [a.row_stride, a.group_stride]
         maps[0] = _tensor_map(a.address, 1, shape, strides, token_loader.token_box(spec))
-    if not (spec.swapped or spec.swiglu):
+    if not (spec.swapped or spec.activates):
         shape, strides = [problem.n, problem.m, groups], [out.row_stride, out.group_stride]
         size = SIZE[spec.out]
         for i, rows in ((2, SLAB_ROWS), (3, 1)):

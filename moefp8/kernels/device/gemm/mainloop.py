@@ -80,7 +80,7 @@ def _wide_tile(
     for _step in cutlass.range(steps(spec, problem), unroll=4 if passes == 2 else 1):
         _wide_step(spec, accumulator, scratch, _moved(spec, first, index), phase)
         index, phase = pipeline.advance(spec, index, phase)
-    if cutlass.const_expr(spec.swiglu):
+    if cutlass.const_expr(spec.activates):
         epilogues.wide_swiglu(spec, out, tile, part, _values(accumulator))
     else:
         epilogues.wide_store(spec, problem, out, tile, part, _values(accumulator))
@@ -102,7 +102,7 @@ def _first_stage(spec: GemmSpec, part: Part) -> Stage:
         weights=pinned(mma.descriptor(stage.weights) + part.first_pass * PASS * ROW),
         tokens=pinned(mma.descriptor(stage.tokens) + (part.row & MMA_ROWS) * ROW),
         token_scales=notes + (part.row + lane // 4) * 4,
-        weight_scales=weight_scales + (0 if spec.swiglu else part.first_pass * 4),
+        weight_scales=weight_scales + (0 if spec.gated else part.first_pass * 4),
         full=full,
         empty=empty,
     )
@@ -125,7 +125,7 @@ def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, pha
             # moves their loads up, and the products' issue then stalls on them.
             cute.arch.sync_warp()
             token_scales = [ptx.load(stage.token_scales + i * 8 * 4, Float32) for i in range(2)]
-            if spec.swiglu or passes == 2:
+            if spec.gated or passes == 2:
                 weight_scales = ptx.load(stage.weight_scales, Float32, 2)
             else:
                 weight_scales = [ptx.load(stage.weight_scales, Float32)]
@@ -134,7 +134,7 @@ def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, pha
         if p == passes - 1:
             pipeline.release(spec, stage)
         for i, value in enumerate(product):
-            scale = scales[2 * i // size if spec.swiglu else p][i // 2 % 2]
+            scale = scales[2 * i // size if spec.gated else p][i // 2 % 2]
             accumulator[p * size + i] = fma(value, scale, accumulator[p * size + i])
             scratch[i] = value
 
@@ -160,7 +160,7 @@ def _swapped_tile(
         else:
             _swapped_step(spec, accumulator, part, stage, phase)
         index, phase = pipeline.advance(spec, index, phase)
-    if cutlass.const_expr(spec.swiglu):
+    if cutlass.const_expr(spec.activates):
         epilogues.swapped_swiglu(spec, out, tile, part, _values(accumulator))
     else:
         epilogues.swapped_store(spec, problem, out, tile, part, _values(accumulator))

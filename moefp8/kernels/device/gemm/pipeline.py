@@ -78,7 +78,7 @@ def swizzled(row: Any, chunk: Any) -> Int32:
 
 def weight_scale(spec: GemmSpec, read: Stage, first_pass: Int32, d: int, p: int) -> Float32:
     """Of a warpgroup's pass p of 64 rows, at depth d of a swapped tile's stage."""
-    row = p if spec.swiglu else first_pass // 2
+    row = p if spec.gated else first_pass // 2
     return ptx.load(read.weight_scales + 8 * d + 4 * row, Float32)
 
 

@@ -20,7 +20,7 @@ PREFETCH = 2048  # bytes for each lane: over the grid, what memory delivers whil
 
 def weight_box(spec: GemmSpec) -> tuple[int, ...]:
     """In [K, row, gate or up, expert]. A SwiGLU box is 64 gate rows and then their 64 up rows."""
-    if spec.swiglu:
+    if spec.gated:
         return SCALE_BLOCK, MMA_ROWS, 2, 1
     return SCALE_BLOCK, min(spec.tile_n, SCALE_BLOCK), 1, 1
 
@@ -64,9 +64,9 @@ def _weight_scales(spec: GemmSpec, problem: Any, b: Any, tile: Tile) -> tuple[In
     Even lanes copy the scale of the tile's first 128 rows; odd lanes that of the rest.
     """
     lane, n_blocks = cute.arch.lane_idx(), Int32(blocks(Uint32(problem.n)))
-    row = Int32(Uint32(tile.column) // SCALE_BLOCK) + lane % 2 * (n_blocks if spec.swiglu else 1)
+    row = Int32(Uint32(tile.column) // SCALE_BLOCK) + lane % 2 * (n_blocks if spec.gated else 1)
     address = b.scales + tile.expert * b.scale_group_stride + row * b.scale_row_stride
-    return address + lane // 2 * b.scale_block_stride, row < n_blocks * (1 + spec.swiglu)
+    return address + lane // 2 * b.scale_block_stride, row < n_blocks * (1 + spec.gated)
 
 
 def _load_weight_boxes(

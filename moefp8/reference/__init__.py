@@ -1,0 +1,36 @@
+"""Each operation in plain PyTorch: the specification, and the path taken without kernels."""
+
+from moefp8.core.checks import FP8
+from moefp8.core.tensors import Pair, dequantize
+from moefp8.reference.layer import experts, row_by_row, swiglu, weighted_sum
+from moefp8.reference.matmul import (
+    LABEL_BLOCK,
+    Product,
+    gemm,
+    grouped_gemm,
+    invariant_gemm,
+    labelled_gemm,
+    masked_gemm,
+)
+from moefp8.reference.quant import quantize, quantize_weight
+from moefp8.reference.routing import route
+
+__all__ = [
+    "FP8",
+    "LABEL_BLOCK",
+    "Pair",
+    "Product",
+    "dequantize",
+    "experts",
+    "gemm",
+    "grouped_gemm",
+    "invariant_gemm",
+    "labelled_gemm",
+    "masked_gemm",
+    "quantize",
+    "quantize_weight",
+    "route",
+    "row_by_row",
+    "swiglu",
+    "weighted_sum",
+]
