@@ -16,10 +16,15 @@ OLDEST_DIR := .venv/transformers-$(OLDEST)
 MODEL_TESTS = $(filter-out %granite.py %packaging.py tests/serving/%, \
 	$(shell grep -rlE 'transformers|tiny_models|moefp8\.(hf|cli)' tests --include='test_*.py' | sort))
 
+# What vLLM and SGLang pin.
+OLDEST_DSL := 4.8.0
+OLDEST_FFI := 0.1.11
+OLDEST_DSL_DIR := .venv/dsl-$(OLDEST_DSL)
+
 ARCH ?= sm_90a
 BUNDLE := dist/moefp8-$(ARCH).tar.gz
 
-.PHONY: demo lint test test-all test-slow test-oldest-transformers
+.PHONY: demo lint test test-all test-slow test-oldest-transformers test-oldest-dsl
 .PHONY: has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle
 
 demo: $(READY)
@@ -34,7 +39,7 @@ lint: $(READY)
 test: lint
 	$(PYTEST) -m 'not slow'
 
-test-all: test test-slow test-oldest-transformers
+test-all: test test-slow test-oldest-transformers test-oldest-dsl
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
@@ -73,6 +78,13 @@ test-oldest-transformers: $(OLDEST_DIR)/.ready
 	$(BIN)/python -c "import transformers as t; assert t.__version__.startswith('$(OLDEST).')"
 	$(PYTEST) -p xdist $(MODEL_TESTS)
 
+# The cache, all of Hopper's kernels, and one of each other loop.
+test-oldest-dsl: export PYTHONPATH := $(abspath $(OLDEST_DSL_DIR))
+test-oldest-dsl: $(OLDEST_DSL_DIR)/.ready
+	$(BIN)/python -c "import cutlass; assert cutlass.__version__ == '$(OLDEST_DSL)'"
+	$(PYTEST) tests/kernels/runtime tests/kernels/device/test_compile.py \
+		-k 'not test_the_portable_kernel_compiles_cleanly and not eight_processes'
+
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('moefp8 needs Python 3.11+')"
 	$(PYTHON) -m venv .venv
@@ -88,4 +100,10 @@ endif
 $(OLDEST_DIR)/.ready: | $(READY)
 	PYTHONPATH= $(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade \
 		--no-warn-conflicts --target $(OLDEST_DIR) 'transformers==$(OLDEST).*'
+	touch $@
+
+$(OLDEST_DSL_DIR)/.ready: | $(READY)
+	PYTHONPATH= $(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade \
+		--no-warn-conflicts --target $(OLDEST_DSL_DIR) \
+		'nvidia-cutlass-dsl[cu13]==$(OLDEST_DSL)' 'apache-tvm-ffi==$(OLDEST_FFI)'
 	touch $@

@@ -4,6 +4,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
+import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
@@ -34,6 +35,11 @@ _LAUNCHERS: dict[type, tuple[Any, ...]] = {
 _TRACED = {int: Int32, arguments.Long: Int64, float: Float32}
 
 
+def versions() -> tuple[str, int]:
+    """The DSL's, and the major version of the CUDA toolkit that it chose when it was imported."""
+    return cutlass.__version__, cutlass.CUDA_VERSION.major
+
+
 def _placeholder(record: type) -> Any:
     fields = typing.get_type_hints(record, include_extras=True).values()
     return record(*(_TRACED[field](0) for field in fields))
@@ -43,7 +49,9 @@ def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = 
     """Write the object file, and on request the PTX and the cubin beside it."""
     launcher, *records = _LAUNCHERS[type(spec)]
     stream = make_fake_stream(use_tvm_ffi_env_stream=False)
-    options = f"--enable-tvm-ffi --gpu-arch {arch} --divmod-semantics=legacy"
+    options = f"--enable-tvm-ffi --gpu-arch {arch}"
+    if not cutlass.__version__.startswith("4.8."):  # which has no other `//` and `%`, nor the flag
+        options += " --divmod-semantics=legacy"
     if keep_assembly:
         options += f" --keep-ptx --keep-cubin --dump-dir {path.parent}"
 

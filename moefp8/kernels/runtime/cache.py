@@ -7,9 +7,9 @@ any number of processes may fill one cache, and a damaged entry is simply built 
 import ctypes
 import functools
 import hashlib
-import importlib.metadata
 import os
 import platform
+import re
 import shutil
 import stat
 import subprocess
@@ -19,12 +19,13 @@ import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import torch
+from packaging.version import Version
 
 from moefp8.kernels.config.spec import GemmSpec, Spec
+from moefp8.kernels.runtime import toolchain
 from moefp8.kernels.runtime.support import ARCH, LOOPS, check_arch
+from moefp8.kernels.runtime.toolchain import Compiler
 
-DSL_VERSION = "4.9.0"  # as pinned in pyproject.toml; a machine that only loads has no DSL to ask
 SYMBOL = "moefp8_launch"
 _DIGEST_BYTES = 32
 # All that a kernel is built from. The import contracts keep device code from reading anything else.
@@ -41,10 +42,6 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moefp8")
 
 
-def _cuda_major() -> str:
-    return (torch.version.cuda or "13").split(".")[0]
-
-
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parents[2]
@@ -52,10 +49,34 @@ def _source_digest() -> str:
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
-def entry_path(spec: Spec, arch: str = ARCH) -> Path:
-    toolchain = f"{arch}-{platform.machine()}-cuda{_cuda_major()}-dsl{DSL_VERSION}"
+def _key(spec: Spec, arch: str, dsl: object, toolkit: object) -> str:
+    machine = f"{arch}-{platform.machine()}-cudart{toolchain.runtime()}"
     name = f"{type(spec).__name__}-{hashlib.sha256(repr(spec).encode()).hexdigest()[:16]}.so"
-    return cache_dir() / f"{toolchain}-{_source_digest()}" / name
+    return f"{machine}-dsl{dsl}-cuda{toolkit}-{_source_digest()}/{name}"
+
+
+def entry_path(spec: Spec, arch: str = ARCH) -> Path:
+    """Where this process's compiler puts the kernel."""
+    return cache_dir() / _key(spec, arch, *toolchain.compiler())
+
+
+def _entries(spec: Spec, arch: str) -> list[tuple[Compiler, Path]]:
+    """The kernel as each compiler built it, newest first."""
+    found = []
+    for path in cache_dir().glob(_key(spec, arch, "*", "*")):
+        if named := re.search(r"-dsl(\d+(?:\.\w+)*)-cuda(\d+)-", path.parent.name):
+            found.append((Compiler(Version(named[1]), int(named[2])), path))
+    return sorted(found, reverse=True)
+
+
+def _misfit(built_by: Compiler) -> str | None:
+    """A machine with a DSL keeps to that one. Any other takes what its driver can run."""
+    driver, dsl = toolchain.driver(), toolchain.usable_dsl()
+    if driver is not None and built_by.toolkit > driver:
+        return f"was built with CUDA {built_by.toolkit}, and the driver runs only CUDA {driver}"
+    if dsl is not None and built_by.dsl != dsl:
+        return f"was built by {toolchain.DSL} {built_by.dsl}, and {dsl} is installed"
+    return None
 
 
 def _is_trusted(path: Path) -> bool:
@@ -77,16 +98,23 @@ def _flaw(path: Path) -> str | None:
     return None
 
 
-def _compile(spec: Spec, arch: str, folder: Path) -> Path:
+def _find(spec: Spec, arch: str) -> Path | str:
+    """An entry that can be loaded, or else why there is none."""
+    flaws = []
+    for built_by, path in _entries(spec, arch):
+        flaw = _misfit(built_by) or _flaw(path)
+        if flaw is None:
+            return path
+        flaws.append(f"{path} {flaw}")
+    return f"the kernel for {spec} is not in {cache_dir()}" + "".join(f" ({f})" for f in flaws)
+
+
+def _compile(spec: Spec, arch: str, folder: Path, miss: str) -> Path:
     """Returns an object file."""
-    try:
-        installed = importlib.metadata.version("nvidia-cutlass-dsl")
-    except importlib.metadata.PackageNotFoundError:
-        installed = "not installed"
-    if installed != DSL_VERSION:
+    if toolchain.usable_dsl() is None:
         raise RuntimeError(
-            f"{spec} is not in {cache_dir()}, and compiling it needs nvidia-cutlass-dsl "
-            f"{DSL_VERSION}, which is {installed}. Install it, or copy a cache that "
+            f"{miss}, and compiling it needs {toolchain.DSL}{toolchain.DSL_VERSIONS}, which is "
+            f"{toolchain.installed_dsl() or 'not installed'}. Install it, or copy a cache that "
             "`moefp8 precompile` has filled."
         )
     from moefp8.kernels.device.build import build
@@ -99,7 +127,7 @@ def _compile(spec: Spec, arch: str, folder: Path) -> Path:
 def _link(object_file: Path) -> Path:
     import nvidia_cutlass_dsl
 
-    libraries = Path(nvidia_cutlass_dsl.__path__[0], f"cu{_cuda_major()}", "lib")
+    libraries = Path(nvidia_cutlass_dsl.__path__[0], f"cu{toolchain.runtime()}", "lib")
     library = object_file.with_suffix(".so")
     runtime = libraries / "libcuda_dialect_runtime_static.a"
     command = ["cc", "-shared", "-s", "-o", str(library), str(object_file), str(runtime)]
@@ -127,24 +155,23 @@ def _publish(library: Path, path: Path) -> None:
 def _open(library: Path) -> Kernel:
     import tvm_ffi
 
-    ctypes.CDLL(f"libcudart.so.{_cuda_major()}", mode=ctypes.RTLD_GLOBAL)  # torch's own copy
+    ctypes.CDLL(f"libcudart.so.{toolchain.runtime()}", mode=ctypes.RTLD_GLOBAL)  # torch's own copy
     return tvm_ffi.load_module(str(library))[SYMBOL]
 
 
 @functools.cache
 def load(spec: Spec, arch: str = ARCH) -> Kernel:
     """The kernel, which takes a tuple of its argument records and a stream's handle."""
-    path = entry_path(spec, arch)
-    flaw = _flaw(path)
-    if flaw is None:
-        return _open(path)
+    found = _find(spec, arch)
+    if isinstance(found, Path):
+        return _open(found)
     if os.environ.get("MOEFP8_NO_COMPILE", "0") not in ("", "0"):
         raise RuntimeError(
-            f"MOEFP8_NO_COMPILE is set, but the kernel for {spec} {flaw}: {path}. "
+            f"MOEFP8_NO_COMPILE is set, but {found}. "
             f"Run `moefp8 precompile MODEL --arch {arch}` with the same MOEFP8_CACHE_DIR."
         )
     with tempfile.TemporaryDirectory() as folder:
-        object_file = _compile(spec, arch, Path(folder))
+        object_file = _compile(spec, arch, Path(folder), found)
         if shutil.which("cc") is None:
             from moefp8.kernels.device.build import load_unlinked
 
@@ -152,7 +179,7 @@ def load(spec: Spec, arch: str = ARCH) -> Kernel:
             return load_unlinked(object_file, SYMBOL)
         library = _link(object_file)
         try:
-            _publish(library, path)
+            _publish(library, entry_path(spec, arch))
         except OSError as error:
             reason = error.strerror or error
             warnings.warn(f"moefp8 cannot cache kernels in {cache_dir()}: {reason}", stacklevel=1)
@@ -172,9 +199,8 @@ def precompile(
             loops = " or ".join(map(repr, LOOPS[arch]))
             raise ValueError(f"{arch} cannot run {spec}: list the specs with loop={loops}")
     for done, spec in enumerate(distinct, 1):
-        path = entry_path(spec, arch)
-        if _flaw(path):
+        if isinstance(miss := _find(spec, arch), str):
             with tempfile.TemporaryDirectory() as folder:
-                _publish(_link(_compile(spec, arch, Path(folder))), path)
+                _publish(_link(_compile(spec, arch, Path(folder), miss)), entry_path(spec, arch))
         if progress:
             progress(done, len(distinct))

@@ -24,10 +24,23 @@ FLOAT_CODES = {
     torch.float32: arguments.FLOAT32,
 }
 MAX_INDEX = 2**31 - 2**16  # kernels count rows, tiles and threads in 32 bits
+_multiprocessor_limit: int | None = None
+
+
+def limit_multiprocessors(count: int | None) -> None:
+    """Leave the others free of GEMMs from now on, on every device. None lifts the limit."""
+    global _multiprocessor_limit
+    _multiprocessor_limit = count
+
+
+def multiprocessors(device: torch.device) -> int:
+    """How many a GEMM may occupy. This can change, so a cached plan must be keyed on it."""
+    present = _multiprocessors_of(device)
+    return min(present, _multiprocessor_limit or present)
 
 
 @functools.cache
-def multiprocessors(device: torch.device) -> int:
+def _multiprocessors_of(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 

@@ -6,8 +6,10 @@ import warnings
 from typing import NamedTuple
 
 import torch
+from packaging.version import Version
 
 from moefp8.kernels.config.spec import Loop
+from moefp8.kernels.runtime.toolchain import OLDEST_RUNTIME
 
 ARCH = "sm_90a"  # what is compiled for when no GPU and no argument says otherwise
 SWITCH = "MOEFP8_MAIN_LOOP"
@@ -61,6 +63,11 @@ def why_not(device: torch.device) -> str | None:
             "the kernels need FP8 tensor cores of compute capability 8.9, 9.0, 10.x or 12.x, "
             f"and {name} has {major}.{minor}"
         )
+    if Version(torch.version.cuda) < OLDEST_RUNTIME:  # the first launch would end the process
+        return (
+            f"the kernels need a build of torch for CUDA {OLDEST_RUNTIME} or later, and this one "
+            f"is for CUDA {torch.version.cuda}"
+        )
     return None
 
 
@@ -68,7 +75,7 @@ def why_not(device: torch.device) -> str | None:
 def path(device: torch.device) -> Path:
     """For a device that runs the kernels. The switch is read once, so bits never change later."""
     arch = _arch(device)
-    if arch is None:
+    if arch is None or why_not(device):
         raise RuntimeError(why_not(device))
     return Path(arch, loop_for(arch))
 

@@ -1,8 +1,10 @@
 """The kernel cache. Without a GPU, loading stops short of opening the library."""
 
 import errno
+import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,10 +16,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from moefp8 import kernels
 from moefp8.kernels.config.spec import CombineSpec, CountSpec
-from moefp8.kernels.runtime import cache
+from moefp8.kernels.runtime import cache, toolchain
+from moefp8.kernels.runtime.toolchain import Compiler
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.heuristics import Shape
 
@@ -94,6 +99,7 @@ def test_a_read_only_cache_serves_hits_and_warns_of_misses(folder, monkeypatch):
     assert len(entries(folder)) == 1
 
 
+@pytest.mark.slow
 def test_eight_processes_fill_one_cache(folder, monkeypatch):
     command = [sys.executable, "-c", IMPORTS + "cache.precompile([CountSpec()])"]
     assert [job.wait() for job in [subprocess.Popen(command) for _ in range(8)]] == [0] * 8
@@ -105,8 +111,11 @@ def test_eight_processes_fill_one_cache(folder, monkeypatch):
 def test_the_key_covers_the_spec_the_architecture_and_the_compiler(monkeypatch):
     paths = [cache.entry_path(SPEC), cache.entry_path(SPEC, "sm_100a")]
     paths += [cache.entry_path(CombineSpec(dtype)) for dtype in ("float16", "float32")]
-    monkeypatch.setattr(cache, "DSL_VERSION", "0.0")
+    monkeypatch.setattr(torch.version, "cuda", "99.0")
     paths.append(cache.entry_path(SPEC))
+    for compiler in (Compiler(Version("4.0"), 12), Compiler(Version("4.0"), 13)):
+        monkeypatch.setattr(toolchain, "compiler", lambda compiler=compiler: compiler)
+        paths.append(cache.entry_path(SPEC))
     assert len(set(paths)) == len(paths)
 
 
@@ -134,10 +143,61 @@ print(json.dumps({module: key_changes(module) for module in modules}))
     assert "moefp8.kernels.device.isa.ptx" in changes and all(changes.values()), changes
 
 
-def test_the_keys_compiler_version_is_the_pinned_one():
+def test_the_key_names_the_toolkit_that_compiled_and_not_torchs(tmp_path, monkeypatch):
+    from moefp8.kernels.device.build import build
+
+    build(SPEC, "sm_90a", tmp_path / "kernel.o", "launch", keep_assembly=True)
+    (assembly,) = tmp_path.glob("*.ptx")
+    (toolkit,) = re.findall(r"Cuda compilation tools, release (\d+)", assembly.read_text())
+    monkeypatch.setattr(torch.version, "cuda", "99.0")
+    dsl = importlib.metadata.version("nvidia-cutlass-dsl")
+    assert f"-cudart99-dsl{dsl}-cuda{toolkit}-" in cache.entry_path(SPEC).parent.name
+
+
+@pytest.mark.parametrize(
+    ("built", "dsl", "driver", "expected"),
+    [
+        (["4.8.0/13"], None, 13, "4.8.0/13"),
+        (["4.9.0/13"], None, 13, "4.9.0/13"),
+        (["4.9.0/13"], "4.2.0", 13, "4.9.0/13"),
+        (["4.8.0/13", "4.10.0/13", "4.9.0/13"], None, 13, "4.10.0/13"),
+        (["4.8.0/13", "4.9.0/13"], "4.8.0", 13, "4.8.0/13"),
+        (["4.9.0/12", "4.9.0/13"], "4.9.0", 12, "4.9.0/12"),
+        (["4.9.0/12"], "4.9.0", 13, "4.9.0/12"),
+        (["4.9.0/13"], None, 12, "built with CUDA 13, and the driver runs only CUDA 12"),
+        (["4.9.0/13"], "4.8.0", 13, "built by nvidia-cutlass-dsl 4.9.0, and 4.8.0 is installed"),
+    ],
+)
+def test_which_compilers_entry_a_machine_loads(built, dsl, driver, expected, tmp_path, monkeypatch):
+    for name in built:
+        version, toolkit = name.split("/")
+        compiler = Compiler(Version(version), int(toolkit))
+        monkeypatch.setattr(toolchain, "compiler", lambda compiler=compiler: compiler)
+        (tmp_path / "library").write_text(name)
+        cache._publish(tmp_path / "library", cache.entry_path(SPEC))
+    monkeypatch.setattr(toolchain, "compiler", None)  # which a hit must not need
+    monkeypatch.setattr(toolchain, "installed_dsl", lambda: dsl and Version(dsl))
+    monkeypatch.setattr(toolchain, "driver", lambda: driver)
+    monkeypatch.setenv("MOEFP8_NO_COMPILE", "1")
+    if expected in built:
+        assert load(SPEC).startswith(expected.encode())
+    else:
+        with pytest.raises(RuntimeError, match=expected):
+            load(SPEC)
+
+
+@pytest.mark.parametrize(("dsl", "state"), [(None, "not installed"), (Version("4.7.1"), "4.7.1")])
+def test_a_miss_names_the_compiler_that_it_needs(dsl, state, monkeypatch):
+    monkeypatch.setattr(toolchain, "installed_dsl", lambda: dsl)
+    with pytest.raises(RuntimeError, match=f"needs nvidia-cutlass-dsl.*4.8, which is {state}"):
+        load(SPEC)
+
+
+def test_the_dependencies_admit_what_vllm_and_sglang_pin():
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
-    (pin,) = (line for line in project["dependencies"] if "cutlass-dsl" in line)
-    assert f"=={cache.DSL_VERSION};" in pin
+    ranges = {needed.name: needed.specifier for needed in map(Requirement, project["dependencies"])}
+    assert ranges["nvidia-cutlass-dsl"] == toolchain.DSL_VERSIONS
+    assert "4.8.0" in ranges["nvidia-cutlass-dsl"] and "0.1.11" in ranges["apache-tvm-ffi"]
 
 
 def test_precompile_names_an_unknown_architecture():

@@ -16,8 +16,8 @@ def card(monkeypatch):
         for function in (support.why_not, support.path, support.run_on):
             function.cache_clear()
 
-    def claim(capability, loop=""):
-        monkeypatch.setattr(torch.version, "cuda", "13.0")
+    def claim(capability, loop="", cuda="13.0"):
+        monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "the card")
         monkeypatch.setenv(support.SWITCH, loop)
@@ -76,3 +76,18 @@ def test_a_loop_that_the_card_lacks_is_an_error(card, capability, switch):
     card(capability, switch)
     with pytest.raises(ValueError, match=f"MOEFP8_MAIN_LOOP must be .*portable on sm_.*'{switch}'"):
         support.run_on(GPU)
+
+
+@pytest.mark.parametrize("cuda", ["11.8", "12.6"])
+def test_a_torch_whose_cuda_cannot_load_kernels_never_launches_one(card, cuda):
+    card((9, 0), cuda=cuda)
+    runs, (warning,) = use_twice()
+    assert not runs and f"CUDA 12.8 or later, and this one is for CUDA {cuda}" in warning
+    with pytest.raises(RuntimeError, match=r"CUDA 12\.8 or later"):
+        support.path(GPU)
+
+
+@pytest.mark.parametrize("cuda", ["12.8", "12.10"])
+def test_later_builds_for_cuda_12_run_kernels(card, cuda):
+    card((9, 0), cuda=cuda)
+    assert use_twice() == (True, [])

@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, as_numeric, cute
 from cutlass._mlir.dialects import llvm
 
 ARCH: ContextVar[str] = ContextVar("ARCH")  # that is being compiled for
 PATIENCE: ContextVar[int | None] = ContextVar("PATIENCE", default=None)  # of a wait, in nanoseconds
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2 policies
+
+
+def _operand(value: Any) -> Any:
+    """As Int32, Int64 or Float32. In DSL 4.8, `select_` and others give values of no such class."""
+    value = Int32(value) if isinstance(value, int) else as_numeric(value)
+    return Int32(value) if isinstance(value, Boolean) else value
 
 
 def asm(
@@ -26,7 +32,7 @@ def asm(
     The last `in_place` inputs are the outputs' registers. With `where`, the instruction is
     predicated, and its outputs are zero when it is skipped.
     """
-    values = [Int32(v) if isinstance(v, int | Boolean) else v for v in inputs]
+    values = [_operand(v) for v in inputs]
     if where is not None:
         zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(len(outputs)))
         guard = len(outputs) + len(values)
@@ -59,7 +65,7 @@ def registers(first: int, count: int) -> str:
 
 
 def _access(address: Any, count: int) -> str:
-    space = "shared" if isinstance(address, Int32) else "global"
+    space = "shared" if isinstance(_operand(address), Int32) else "global"
     return f"{space}{f'.v{count}' if count > 1 else ''}.b32"
 
 
@@ -80,7 +86,7 @@ def store_low(address: Any, word: Int32, bits: int, where: Any = None) -> None:
 
 
 def fetch_and_increment(address: Any, where: Any) -> Int32:
-    space = "cta.shared" if isinstance(address, Int32) else "gpu.global"
+    space = "cta.shared" if isinstance(_operand(address), Int32) else "gpu.global"
     return asm(f"atom.relaxed.{space}.add.s32 $0, [$1], 1;", address, outputs=[Int32], where=where)
 
 

@@ -31,7 +31,7 @@ def _flip(bits: Int32) -> Int32:
 
 
 def _key(value: Float32) -> Int32:
-    return _flip(select_(value == 0, Float32(0), value).bitcast(Int32))
+    return _flip(Float32(select_(value == 0, Float32(0), value)).bitcast(Int32))
 
 
 def _finite(value: Float32) -> Float32:
