@@ -84,6 +84,7 @@ assert "moefp8" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_plain_transformers_reads_it_right_or_not_at_all(tmp_path, capsys):
     cases = {
         "mixtral": ("mixtral", {"num_local_experts": 12}, False),
@@ -150,6 +151,7 @@ def test_files_as_people_have_them_convert_like_clean_ones(kind, source, tmp_pat
 
 @needs_proc
 @pytest.mark.parametrize("layers", [3, 30])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_model(layers, tmp_path):
     """At 30 layers the source is 3.3 GB, and the result well over the bound."""
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_local_experts": 8}

@@ -80,6 +80,7 @@ moefp8.convert(*sys.argv[1:], shard_bytes=400_000)
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals and resource limits")
 @pytest.mark.parametrize("fate", ["killed", "out of disk"])
+@pytest.mark.slow
 def test_a_rerun_succeeds(fate, source, tmp_path):
     if fate == "killed":
         run = subprocess.run([sys.executable, "-c", KILLED, source, tmp_path / "fp8"])

@@ -177,6 +177,7 @@ def test_precompile_builds_the_loop_that_will_run(arch, switch, loops, model, mo
         assert code == 0 and {spec.loop for spec in asked[arch] if hasattr(spec, "loop")} == loops
 
 
+@pytest.mark.slow
 def test_python_dash_m_runs_the_command_and_returns_its_status():
     command = [sys.executable, "-m", "moefp8", "check", "--tokens", "1"]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -199,6 +200,7 @@ def test_python_dash_m_runs_the_command_and_returns_its_status():
         ),
     ],
 )
+@pytest.mark.slow
 def test_scripts_run(script, arguments, expected, model, tmp_path, monkeypatch, capsys):
     arguments = [word.format(model=model, new=tmp_path / "new") for word in arguments.split()]
     monkeypatch.setattr(sys, "argv", [script, *arguments])

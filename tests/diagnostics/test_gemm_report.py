@@ -81,6 +81,7 @@ def test_a_failed_first_use_and_the_case_that_traps_are_named(twin, monkeypatch)
         gemm_cases.examine(BlackwellSpec(16, 128), CPU)
 
 
+@pytest.mark.slow
 def test_jobs_go_on_in_a_fresh_process_after_an_error_or_a_crash():
     pid = "__import__('os').getpid()"
     jobs = [pid, pid, "1 / 0", pid, "__import__('os')._exit(7)", pid]

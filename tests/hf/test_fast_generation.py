@@ -34,6 +34,7 @@ def fresh_compiler():
 
 @pytest.mark.parametrize("routers", [False, True])
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.slow
 def test_decoding_is_one_graph_with_the_eager_result(family, routers, tmp_path):
     if family == "deepseek_v3":  # with FP8Linear too
         moefp8.convert(saved_model(tmp_path / "bf16", family), tmp_path / "fp8", linears=True)

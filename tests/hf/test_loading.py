@@ -214,6 +214,7 @@ assert before[0] == after[0] and torch.equal(before[1], after[1])
 """
 
 
+@pytest.mark.slow
 def test_moefp8_imports_transformers_late_and_changes_no_other_load(bf16, tmp_path):
     moefp8.convert(bf16, tmp_path / "converted")
     command = [sys.executable, "-c", IMPORTS, tmp_path / "converted"]

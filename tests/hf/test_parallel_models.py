@@ -95,6 +95,7 @@ def test_expert_parallel_needs_a_process_group(tmp_path):
         moefp8.from_pretrained(folder, expert_parallel=2)
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun(tmp_path):
     folder = save_tokenizer(saved_model(tmp_path, "mixtral"))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

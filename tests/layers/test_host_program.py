@@ -151,6 +151,7 @@ print(moefp8.quantize(torch.full((2, 128), 448.0, device=sys.argv[1])).scale.sum
 """
 
 
+@pytest.mark.slow
 def test_import_then_fork(device):
     command = [sys.executable, "-c", FORK, device]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -165,6 +165,7 @@ def seconds_until_an_error(capacity, fate):
 
 @pytest.mark.parametrize("fate", ["dies", "stalls"])
 @pytest.mark.parametrize("capacity", [None, 4])
+@pytest.mark.slow
 def test_a_lost_rank_makes_the_others_raise(tmp_path, capacity, fate):
     first, lost, last = run_ranks(3, tmp_path, seconds_until_an_error, capacity, fate)
     assert lost is None

@@ -96,6 +96,7 @@ def test_operations_compile_with_the_same_bits_and_strides(device):
     assert_operations_compile(device, "aot_eager")
 
 
+@pytest.mark.slow
 def test_operations_compile_with_inductor():
     assert_operations_compile("cpu", "inductor")
 
@@ -115,6 +116,7 @@ def test_a_whole_block_compiles(device):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_the_unfused_layer_compiles(backend):
     layer = random_experts(4, 200, 136, **unfused_options(4, 200, 136))
     compiled = compiled_with_dynamic_tokens(layer, backend)
