@@ -4,8 +4,11 @@
 DeepGEMM either. An option that would, and that moefp8 lacks, raises NotImplementedError.
 """
 
+import importlib.util
 import sys
+import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,12 +18,16 @@ from moefp8 import ops
 from moefp8.core import checks, constants
 from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.core.tensors import FP8Tensor, Pair, checked_fp8
+from moefp8.kernels.runtime import launch
 from moefp8.kernels.runtime.memory import ALIGNMENT
 from moefp8.matmul import multiply
 from moefp8.reference import LABEL_BLOCK
 
 Recipe = Sequence[int] | None  # how many rows of a, rows of b and channels share a scale
 _RECIPE, _RECIPE_A, _RECIPE_B = (1, SCALE_BLOCK, SCALE_BLOCK), (1, SCALE_BLOCK), (SCALE_BLOCK,) * 2
+
+_SUBMODULES = ("deep_gemm.utils", "deep_gemm.utils.layout", "deep_gemm.utils.math")
+_real: Any = None  # DeepGEMM itself, if `install` found it
 
 ceil_div, align = constants.ceil_div, constants.round_up
 
@@ -174,31 +181,65 @@ def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
 
 
 def get_num_sms() -> int:
-    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+    return launch.multiprocessors(torch.device("cuda", torch.cuda.current_device()))
 
 
 def set_num_sms(new_num_sms: int) -> None:
-    """0 means all of them."""
-    if new_num_sms and new_num_sms != get_num_sms():
-        raise NotImplementedError(
-            f"moefp8 uses all {get_num_sms()} multiprocessors, and cannot keep to {new_num_sms}"
-        )
+    """Keep all of moefp8's GEMMs to this many multiprocessors. 0 means all of them."""
+    if new_num_sms != 0:
+        checks.integer("new_num_sms", new_num_sms, 2)  # some kernels run as pairs of blocks
+    if _real is not None:
+        _real.set_num_sms(new_num_sms)
+    launch.limit_multiprocessors(new_num_sms or None)
 
 
 def set_pdl(new_enable_pdl: bool) -> None:
-    """A hint for speed. moefp8 decides for itself which launches overlap."""
+    """A hint for speed. moefp8 decides for itself which of its launches overlap."""
+    if hasattr(_real, "set_pdl"):
+        _real.set_pdl(new_enable_pdl)
 
 
 def install() -> None:
-    """Make `import deep_gemm` give this module, in this process."""
-    loaded = sys.modules.get("deep_gemm")
-    if loaded is not sys.modules[__name__] and hasattr(loaded, "fp8_gemm_nt"):
+    """Make `import deep_gemm` give this module, in this process.
+
+    If DeepGEMM is installed, the names that this module lacks are still DeepGEMM's.
+    """
+    global _real
+    this, loaded = sys.modules[__name__], sys.modules.get("deep_gemm")
+    if loaded is this:
+        return
+    if hasattr(loaded, "fp8_gemm_nt"):
         raise RuntimeError("deep_gemm is already imported: call install() before anything uses it")
-    for suffix in ("", ".utils", ".utils.layout", ".utils.math"):
-        sys.modules[f"deep_gemm{suffix}"] = sys.modules[__name__]
+    _real = _import_real(besides=getattr(loaded, "__file__", None))
+    sys.modules["deep_gemm"] = this
+    for name in _SUBMODULES:
+        module = sys.modules.setdefault(name, this)
+        for helper in vars(module).keys() & globals().keys():
+            if getattr(globals()[helper], "__module__", None) == __name__:
+                setattr(module, helper, globals()[helper])
+
+
+def _import_real(besides: str | None) -> ModuleType | None:
+    """DeepGEMM, even if the file `besides`, which calls `install`, hides it on the path."""
+    specs = (f.find_spec("deep_gemm", [entry]) for f in sys.meta_path for entry in sys.path)
+    packages = (spec for spec in specs if spec and spec.submodule_search_locations)
+    spec: Any = next((spec for spec in packages if spec.origin not in (None, besides)), None)
+    if spec is None:
+        return None
+    module = sys.modules["deep_gemm"] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:  # such as a build for another CUDA, which our GEMMs do not need
+        warnings.warn(
+            f"{spec.origin} failed, so only moefp8's calls exist: {error!r}", stacklevel=3
+        )
+        return None
+    return module
 
 
 def __getattr__(name: str) -> Any:
+    if _real is not None and hasattr(_real, name):
+        return getattr(_real, name)
     if name in ("utils", "layout", "math"):  # DeepGEMM's submodules repeat its helpers
         return sys.modules[__name__]
     raise AttributeError(f"moefp8.deep_gemm has only DeepGEMM's FP8 'nt' GEMMs, and no {name!r}")

@@ -1,3 +1,5 @@
+import importlib
+import json
 import math
 import os
 import subprocess
@@ -7,10 +9,11 @@ import types
 import pytest
 import torch
 from formulas import product
-from helpers import Guarded, random_activations, random_weights
+from helpers import Guarded, random_activations, random_batch, random_experts, random_weights
 
 from moefp8 import deep_gemm
 from moefp8.core import graphs
+from moefp8.kernels.runtime import launch
 
 A, B = random_activations(4, 256), random_weights(256, 256)
 A3, B3 = random_activations(2, 4, 256), random_weights(2, 256, 256)
@@ -136,11 +139,48 @@ def test_helpers():
     assert deep_gemm.transform_sf_into_required_layout(A.scale, 4, 256, (1, 128)).stride() == (1, 4)
 
 
+@pytest.fixture
+def no_limit_afterwards():
+    yield
+    deep_gemm.set_num_sms(0)
+
+
+def test_a_server_can_keep_multiprocessors_back(monkeypatch, no_limit_afterwards):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(launch, "_multiprocessors_of", lambda device: 132)
+    for asked, expected in ((112, 112), (132, 132), (20, 20), (0, 132), (500, 132)):
+        deep_gemm.set_num_sms(asked)
+        assert deep_gemm.get_num_sms() == launch.multiprocessors(torch.device("cuda")) == expected
+
+
+def gemm_grids(call, trace):
+    """The blocks of each launched kernel that takes most of a multiprocessor's shared memory."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        result = call()
+        torch.cuda.synchronize()
+    profile.export_chrome_trace(str(trace))
+    events = json.loads(trace.read_text())["traceEvents"]
+    launches = [event["args"] for event in events if event.get("cat") == "kernel"]
+    return result, [math.prod(a["grid"]) for a in launches if a["shared memory"] > 2**16]
+
+
 @pytest.mark.gpu
-def test_only_all_multiprocessors_can_be_asked_for():
-    deep_gemm.set_num_sms(deep_gemm.get_num_sms())
-    with pytest.raises(NotImplementedError, match="cannot keep to 20"):
-        deep_gemm.set_num_sms(20)
+@pytest.mark.parametrize("limit", [2, 21])
+def test_the_limit_reaches_the_launches_and_changes_no_bit(limit, no_limit_afterwards, tmp_path):
+    a, b = operands((700, 384), (576, 384), "cuda")
+    layer = random_experts(8, 384, 256, "cuda")
+    batch = random_batch(layer, 300, 3)
+
+    def call():
+        d = torch.empty(700, 576, device="cuda")
+        deep_gemm.fp8_gemm_nt(a, b, d)
+        return d, layer(*batch)
+
+    expected = call()
+    deep_gemm.set_num_sms(limit)
+    got, grids = gemm_grids(call, tmp_path / "trace.json")
+    assert grids and max(grids) <= limit
+    assert all(map(torch.equal, got, expected))
 
 
 contiguous, masked = (
@@ -159,6 +199,7 @@ transform = deep_gemm.transform_sf_into_required_layout
         (NotImplementedError, "psum", lambda: contiguous(A, B3, D, COUNTS, use_psum_layout=True)),
         (NotImplementedError, "recipe must", lambda: transform(A.scale, 4, 256, (1, 32))),
         (NotImplementedError, "128", lambda: deep_gemm.set_mk_alignment_for_contiguous_layout(64)),
+        (ValueError, "new_num_sms must be at least 2", lambda: deep_gemm.set_num_sms(-4)),
         (TypeError, "enable_overlap", lambda: masked(A3, B3, D3, COUNTS, 1, enable_overlap=True)),
         (TypeError, "a.scale must", lambda: deep_gemm.fp8_gemm_nt((A.data, A.scale.int()), B, D)),
         (TypeError, "d must", lambda: deep_gemm.fp8_gemm_nt(A, B, None)),
@@ -175,6 +216,7 @@ def test_what_is_lacking_or_wrong_raises(error, words, call):
         call()
 
 
+@pytest.mark.slow
 def test_a_two_line_module_stands_in_for_deep_gemm(tmp_path):
     (tmp_path / "deep_gemm.py").write_text("from moefp8.deep_gemm import install\ninstall()\n")
     program = (
@@ -194,3 +236,52 @@ def test_install_refuses_to_come_second(monkeypatch):
     monkeypatch.setitem(sys.modules, "deep_gemm", types.SimpleNamespace(fp8_gemm_nt=print))
     with pytest.raises(RuntimeError, match="already imported"):
         deep_gemm.install()
+
+
+REAL = {
+    "__init__.py": "from . import utils\nfrom ._C import *\n",
+    "_C.py": "told = []\nset_num_sms = told.append\nfp8_gemm_nt = fp8_mqa_logits = 'theirs'\n",
+    "testing.py": "from deep_gemm import fp8_gemm_nt\n",
+    "utils/__init__.py": "from .layout import *\n",
+    "utils/layout.py": "get_tma_aligned_size = per_token_cast_to_fp8 = 'theirs'\n",
+}
+
+
+@pytest.fixture
+def real_package(tmp_path, monkeypatch, no_limit_afterwards):
+    """A package of DeepGEMM's name and shape on the path. Whatever imports it is undone."""
+    for name, text in REAL.items():
+        file = tmp_path / "site" / "deep_gemm" / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setattr(deep_gemm, "_real", None)
+    yield tmp_path / "site" / "deep_gemm"
+    for name in [name for name in sys.modules if name.split(".")[0] == "deep_gemm"]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("shim", [None, "deep_gemm.py", "deep_gemm/__init__.py"])
+def test_install_passes_on_what_it_does_not_replace(real_package, shim, tmp_path, monkeypatch):
+    if shim:
+        (tmp_path / shim).parent.mkdir(exist_ok=True)
+        (tmp_path / shim).write_text("from moefp8.deep_gemm import install\ninstall()\n")
+        monkeypatch.syspath_prepend(tmp_path)
+    else:
+        deep_gemm.install()
+    seen = importlib.import_module("deep_gemm")
+    deep_gemm.install()
+    assert seen.fp8_gemm_nt is deep_gemm.fp8_gemm_nt and seen.fp8_mqa_logits == "theirs"
+    assert importlib.import_module("deep_gemm.testing").fp8_gemm_nt is deep_gemm.fp8_gemm_nt
+    for helpers in (seen.utils, importlib.import_module("deep_gemm.utils.layout")):
+        assert helpers.get_tma_aligned_size is deep_gemm.get_tma_aligned_size
+        assert helpers.per_token_cast_to_fp8 == "theirs"
+    seen.set_num_sms(112)
+    assert seen.told == [112]
+
+
+def test_install_outlives_a_deep_gemm_that_cannot_be_imported(real_package):
+    (real_package / "_C.py").write_text("raise ImportError('libcudart.so.12 is missing')")
+    with pytest.warns(UserWarning, match="libcudart.so.12 is missing"):
+        deep_gemm.install()
+    assert importlib.import_module("deep_gemm").fp8_gemm_nt is deep_gemm.fp8_gemm_nt
