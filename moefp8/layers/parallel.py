@@ -1,6 +1,7 @@
 """The expert layer across ranks: each holds a share of the experts and has its own tokens."""
 
-from typing import Any, Self
+import dataclasses
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -11,15 +12,28 @@ from moefp8.core import checks
 from moefp8.core.autograd import inference_only
 from moefp8.core.constants import blocks, ceil_div
 from moefp8.core.tensors import FP8Tensor
-from moefp8.layers import unfused
+from moefp8.layers import agreement
 from moefp8.layers.experts import FP8Experts
-from moefp8.reference import FP8, Pair
+from moefp8.reference import FP8
 
 WORD = 4  # bytes
 
 
+class _Layout(NamedTuple):
+    """What decides the size and meaning of a call's messages, and can change after building."""
+
+    top_k: int
+    capacity: int  # 0 for None
+
+
 def expert_share(num_experts: int, group: Any = None) -> range:
     """The ids of this rank's experts. Shares differ in size by at most one."""
+    rank, ranks = _place(group)
+    return range(rank * num_experts // ranks, (rank + 1) * num_experts // ranks)
+
+
+def _place(group: Any) -> tuple[int, int]:
+    """This process's rank in the group, and the group's size."""
     if not dist.is_initialized():
         raise RuntimeError(
             "expert parallelism needs a process group: call "
@@ -28,11 +42,11 @@ def expert_share(num_experts: int, group: Any = None) -> range:
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError(f"group must include this process, which is rank {dist.get_rank()}")
-    return range(rank * num_experts // ranks, (rank + 1) * num_experts // ranks)
+    return rank, ranks
 
 
 class ExpertParallel(nn.Module):
-    """Called like FP8Experts, by every rank of `group` together, each with its own tokens.
+    """Built, and then called like FP8Experts, by every rank of `group` together.
 
     `local` holds the experts of `expert_share(num_experts, group)`, or is None if there are none.
 
@@ -40,6 +54,8 @@ class ExpertParallel(nn.Module):
     rank has at most that many tokens, the host never waits, and a CUDA graph can hold the call.
     It may be changed between calls, and must be the same on every rank, as must `top_k`.
     """
+
+    _agreed: _Layout | None = None  # that all ranks were last seen to have
 
     def __init__(
         self,
@@ -51,22 +67,18 @@ class ExpertParallel(nn.Module):
         capacity: int | None = None,
     ) -> None:
         super().__init__()
-        checks.integer("num_experts", num_experts, 1)
-        checks.integer("hidden_size", hidden_size, 1)
-        if capacity is not None:
-            checks.integer("capacity", capacity, 1)
-        if local is not None and not isinstance(local, FP8Experts):
-            raise TypeError(f"local must be FP8Experts or None, got {type(local).__name__}")
-        self.share = expert_share(num_experts, group)
-        held = (0, hidden_size) if local is None else (local.num_experts, local.hidden_size)
-        if held != (len(self.share), hidden_size):
-            raise ValueError(
-                f"local must hold this rank's {len(self.share)} experts of hidden size "
-                f"{hidden_size}, got {held[0]} of {held[1]}"
-            )
+        _, self.ranks = _place(group)
+        with agreement.on_every_rank(group) as settings:
+            checks.integer("num_experts", num_experts, 1)
+            checks.integer("hidden_size", hidden_size, 1)
+            if capacity is not None:
+                checks.integer("capacity", capacity, 1)
+            self.share = expert_share(num_experts, group)
+            _check_local(local, len(self.share), hidden_size)
+            settings.update(num_experts=num_experts, hidden_size=hidden_size, capacity=capacity)
+            settings.update({} if local is None else _settings(local))
         self.local, self.group, self.capacity = local, group, capacity
         self.num_experts, self.hidden_size = num_experts, hidden_size
-        self.ranks = dist.get_world_size(group)
 
     @classmethod
     def from_experts(
@@ -108,7 +120,7 @@ class ExpertParallel(nn.Module):
 
     def _exchange(self, x: Tensor, ids: Tensor, gates: Tensor, *tracked: Tensor) -> Tensor:
         ids = torch.where((ids >= 0) & (ids < self.num_experts), ids, -1)
-        packets = _pack(ops.quantize(x), ids, gates)
+        packets = _pack(FP8Tensor(*ops.quantize(x)), ids, gates)
         if self.capacity is None:
             return self._exact(packets, ids).to(x.dtype)
         return self._fixed(packets, ids.shape[1], self.capacity).to(x.dtype)
@@ -122,14 +134,10 @@ class ExpertParallel(nn.Module):
         sent, due = self._exchange_counts(wanted.sum(1), top_k)
         token = wanted.nonzero()[:, 1]
 
-        x, ids, gates = self._unpack(self._all_to_all(packets[token], sent, due), top_k)
-        y = reference.dequantize(*x)
-        if self.local is not None:
-            # The fused layer takes floats, and quantises these back to the bytes that they were.
-            y = self.local(y, ids, gates)
-        answers = self._all_to_all(y.bfloat16(), due, sent)
+        y = self._run_experts(self._all_to_all(packets[token], sent, due), top_k)
+        answers = self._all_to_all(y, due, sent)
 
-        total = y.new_zeros((tokens, self.hidden_size))
+        total = y.new_zeros((tokens, self.hidden_size), dtype=torch.float32)
         # Rank by rank, so that no two additions race and the bits repeat.
         for rows, answer in zip(token.split(sent), answers.split(sent), strict=True):
             total.index_add_(0, rows, answer.float())
@@ -137,29 +145,30 @@ class ExpertParallel(nn.Module):
 
     def _exchange_counts(self, counts: Tensor, top_k: int) -> tuple[list[int], list[int]]:
         """The tokens to and from each rank. Ranks that would misread each other all raise."""
-        mine = [self.num_experts, self.hidden_size, top_k]
+        mine = _Layout(top_k, self.capacity or 0)
         headers = torch.cat((counts[:, None], counts.new_tensor([mine] * self.ranks)), 1)
         theirs = self._all_to_all(headers).tolist()
-        for rank, (_, *sizes) in enumerate(theirs):
-            if sizes != mine:
-                raise ValueError(
-                    f"every rank must have the same [experts, hidden size, top_k]: this one has "
-                    f"{mine} and rank {rank} has {sizes}"
-                )
+        agreement.check_same([{"top_k": k, "capacity": c or None} for _, k, c in theirs])
+        self._agreed = mine
         return counts.tolist(), [count for count, *_ in theirs]
+
+    def _must_compare(self, packets: Tensor, layout: _Layout) -> bool:
+        """Comparing makes the host wait, so on a GPU only a new layout is compared."""
+        if torch.compiler.is_compiling():
+            return False
+        if not packets.is_cuda:
+            return True
+        return layout != self._agreed and not torch.cuda.is_current_stream_capturing()
 
     def _fixed(self, packets: Tensor, top_k: int, capacity: int) -> Tensor:
         """Any rank may need every token, so each gets `capacity` rows and picks out its own."""
         tokens, words = packets.shape
+        if self._must_compare(packets, _Layout(top_k, capacity)):
+            self._exchange_counts(packets.new_zeros(self.ranks, dtype=torch.int64), top_k)
         padded = packets.new_full((self.ranks, capacity, words), -1)  # -1 is an id of no expert
         padded[:, :tokens] = packets
-        x, ids, gates = self._unpack(self._all_to_all(padded).flatten(0, 1), top_k)
-        if self.local is None:
-            y = gates.new_zeros(x[0].shape)
-        else:
-            expected_rows = ceil_div(ids.numel(), self.num_experts)
-            y = unfused.masked(self.local.as_record(), FP8Tensor(*x), ids, gates, expected_rows)
-        answers = self._all_to_all(y.bfloat16().unflatten(0, (self.ranks, capacity)))
+        y = self._run_experts(self._all_to_all(padded).flatten(0, 1), top_k)
+        answers = self._all_to_all(y.unflatten(0, (self.ranks, capacity)))
         return answers.sum(0, dtype=torch.float32)[:tokens]
 
     def _all_to_all(
@@ -169,18 +178,47 @@ class ExpertParallel(nn.Module):
         dist.all_to_all_single(received, rows.contiguous(), due, sent, group=self.group)
         return received
 
-    def _unpack(self, packets: Tensor, top_k: int) -> tuple[Pair, Tensor, Tensor]:
-        """Tokens, gates, and ids that count from this rank's first expert."""
+    def _run_experts(self, packets: Tensor, top_k: int) -> Tensor:
+        """What this rank's experts add to each token, in BF16."""
         data, scale, ids, gates = _fields(packets, self.hidden_size, top_k)
-        return (data, scale), ids - self.share.start, gates
+        if self.local is None:
+            return data.new_zeros(data.shape, dtype=torch.bfloat16)
+        # The fused layer takes floats, and quantises these back to the bytes that they were.
+        x = reference.dequantize(data, scale)
+        return self.local(x, ids - self.share.start, gates).bfloat16()
 
     def extra_repr(self) -> str:
         return f"experts {self.share} of {self.num_experts}, capacity={self.capacity}"
 
 
-def _pack(x: Pair, ids: Tensor, gates: Tensor) -> Tensor:
+def _check_local(local: FP8Experts | None, experts: int, hidden_size: int) -> None:
+    if local is not None and not isinstance(local, FP8Experts):
+        raise TypeError(f"local must be FP8Experts or None, got {type(local).__name__}")
+    held = (0, hidden_size) if local is None else (local.num_experts, local.hidden_size)
+    if held != (experts, hidden_size):
+        raise ValueError(
+            f"local must hold this rank's {experts} experts of hidden size {hidden_size}, "
+            f"got {held[0]} of {held[1]}"
+        )
+
+
+def _settings(local: FP8Experts) -> dict[str, Any]:
+    """All that decides what an expert computes, apart from the values of its weights."""
+    activation: Any = local.activation
+    if activation is not None and not dataclasses.is_dataclass(activation):
+        # The repr of a function holds its address, which differs between processes.
+        activation = getattr(activation, "__name__", type(activation).__name__)
+    return {
+        "intermediate_size": local.intermediate_size,
+        "activation": activation,
+        "parameters": sorted(name for name, _ in local.named_parameters()),
+        "batch_invariant": local.batch_invariant,
+    }
+
+
+def _pack(x: FP8Tensor, ids: Tensor, gates: Tensor) -> Tensor:
     """An int32 row for each token, so that all that travels with it takes one collective."""
-    (tokens, hidden), top_k = x[0].shape, ids.shape[1]
+    (tokens, hidden), top_k = x.data.shape, ids.shape[1]
     packets = ids.new_zeros((tokens, sum(_widths(hidden, top_k))), dtype=torch.int32)
     for field, values in zip(_fields(packets, hidden, top_k), (*x, ids, gates), strict=True):
         field.copy_(values)

@@ -18,7 +18,7 @@ from helpers import (
 )
 from ranks import LOOPBACK, run_ranks
 
-from moefp8 import ExpertParallel, FP8MoE, Router
+from moefp8 import ExpertParallel, FP8MoE, Router, ops
 from moefp8.core import graphs
 
 CAPACITY = 40
@@ -63,7 +63,7 @@ def compare_with_one_process(device, shapes):
     return cases
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))])
 def test_both_modes_match_one_process(tmp_path, ranks):
     shapes = [(8, 256, 128, False), (7, 203, 136, True), (3, 128, 128, False)]
     assert run_ranks(ranks, tmp_path, compare_with_one_process, "cpu", shapes) == [120] * ranks
@@ -128,15 +128,66 @@ def misuse():
         ExpertParallel.from_experts(whole, capacity=0)
     with pytest.raises(ValueError, match="x must have at most capacity = 4 tokens, got 5"):
         ExpertParallel.from_experts(whole, capacity=4)(*random_batch(whole, 5))
-    with pytest.raises(ValueError, match="every rank must have the same") as caught:
-        ExpertParallel.from_experts(whole)(*random_batch(whole, 5, top_k=1 + dist.get_rank()))
-    return str(caught.value)
+    return True
 
 
 def test_misuse_is_refused_on_every_rank(tmp_path):
-    first, second = run_ranks(2, tmp_path, misuse)
-    assert "rank 1 has [4, 128, 2]" in first
-    assert "rank 0 has [4, 128, 1]" in second
+    assert run_ranks(2, tmp_path, misuse) == [True, True]
+
+
+def disagree():
+    """Rank 1 differs in one thing at a time. Each refusal leaves the group fit for the next."""
+    odd = dist.get_rank() == 1
+
+    def build(experts=4, hidden=128, inter=128, capacity=8, **options):
+        whole = random_experts(experts, hidden, inter, **options)
+        return ExpertParallel.from_experts(whole, capacity=capacity)
+
+    for change, words in (
+        ({"experts": 6}, "num_experts: rank 0 has 4 and rank 1 has 6"),
+        ({"hidden": 256}, "hidden_size: rank 0 has 128 and rank 1 has 256"),
+        ({"inter": 256}, "intermediate_size"),
+        ({"capacity": 16}, "capacity: rank 0 has 8 and rank 1 has 16"),
+        ({"capacity": None}, "capacity: rank 0 has 8 and rank 1 has None"),
+        ({"capacity": 0}, "capacity must be at least 1"),
+        ({"activation": torch.maximum}, "activation"),
+        ({"down_bias": torch.ones(4, 128)}, "down_proj_bias"),
+        ({"batch_invariant": True}, "batch_invariant"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            build(**change if odd else {})
+
+    layer = build(activation=lambda gate, up: gate * up)
+    whole = random_experts(4, 128, 128)
+    for usual, other, top_k, words in (
+        (None, None, 1, "top_k: rank 0 has 2 and rank 1 has 1"),
+        (8, 8, 1, "top_k: rank 0 has 2 and rank 1 has 1"),
+        (8, 16, 2, "capacity: rank 0 has 8 and rank 1 has 16"),
+        (8, None, 2, "capacity: rank 0 has 8 and rank 1 has None"),
+    ):
+        layer.capacity = usual
+        layer(*random_batch(whole, 5, 2))
+        layer.capacity = other if odd else usual
+        with pytest.raises(ValueError, match=words):
+            layer(*random_batch(whole, 5, top_k if odd else 2))
+    return True
+
+
+def test_ranks_that_disagree_all_raise(tmp_path):
+    assert run_ranks(3, tmp_path, disagree, timeout=30) == [True] * 3
+
+
+def fused_calls():
+    whole = random_experts(4, 128, 128)
+    layer = ExpertParallel.from_experts(whole)
+    with mock.patch.object(ops, "experts", wraps=ops.experts) as fused:
+        for layer.capacity in (None, 8):
+            layer(*random_batch(whole, 5))
+    return fused.call_count
+
+
+def test_both_modes_run_the_fused_layer(tmp_path):
+    assert run_ranks(2, tmp_path, fused_calls) == [2, 2]
 
 
 def test_there_must_be_a_process_group():
