@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         FP8ExpertsConfig,
         convert,
         from_pretrained,
+        optimize,
         replace_experts,
         replace_routers,
     )
@@ -33,6 +34,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "masked_gemm",
+    "optimize",
     "quantize",
     "quantize_weight",
     "replace_experts",

@@ -80,3 +80,20 @@ def conversions_made(model: nn.Module) -> list[Any] | None:
 
 def set_conversions_made(model: nn.Module, transforms: Sequence[Any] | None) -> None:
     vars(model)["_weight_conversions"] = transforms
+
+
+# Generation
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:
+    """Of this config alone, and not of those that it holds."""
+    config._attn_implementation_internal = name
+
+
+def is_recording_hook(hook: Any) -> bool:
+    """transformers leaves these behind once it has been asked for hidden states. They idle."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -1,0 +1,70 @@
+"""Wall-clock speed of `model.generate` after `moefp8.optimize`, with random weights.
+
+    python benchmarks/generation.py    # Qwen3-30B-A3B's architecture, which needs 40 GB
+
+The experts are in FP8 and all else in BF16. Decoding is timed from the first new token to the last.
+"""
+
+import argparse
+import time
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from whole_model import QWEN3_30B_A3B, TINY, random_tokens
+
+import moefp8
+from moefp8.cli.devices import choose_device, describe_path
+from moefp8.hf.random_weights import random_model
+
+ROUNDS = 3
+
+
+class Clock:
+    """A streamer that notes when the prompt and each token arrive."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def answer(model: Any, batch: int, context: int, new: int) -> tuple[float, float]:
+    """Seconds in all, and tokens a second while decoding."""
+    tokens, clock = random_tokens(model, batch, context), Clock()
+    options = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False, "pad_token_id": 0}
+    start = time.perf_counter()
+    model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=clock, **options)
+    return time.perf_counter() - start, batch * (new - 1) / (clock.times[-1] - clock.times[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--batches", nargs="*", type=int, default=[8, 64], help="besides 1")
+    parser.add_argument("--contexts", nargs="*", type=int, default=[8192], help="besides 128")
+    parser.add_argument("--new", type=int, default=256, help="tokens in each answer")
+    parser.add_argument("--tiny", action="store_true", help="shrink the model, to try a CPU")
+    args = parser.parse_args()
+    device = choose_device(None)
+    if device.type != "cuda" and not args.tiny:
+        parser.error("the full-size model needs a GPU: --tiny tries the script without one")
+    settings = QWEN3_30B_A3B | {"max_position_embeddings": 40960} | (TINY if args.tiny else {})
+    model = random_model(AutoConfig.for_model("qwen3_moe", **settings), device, fp8=True)
+    print(f"{describe_path(device)}\nWithout optimize: {answer(model, 1, 128, 16)[1]:.1f} tokens/s")
+
+    moefp8.optimize(model)
+    print(f"First answer: {answer(model, 1, 128, args.new)[0]:.1f} s", flush=True)
+    cases = [(1, context) for context in (128, *args.contexts)]
+    for batch, context in cases + [(batch, 128) for batch in args.batches]:
+        speed = max(answer(model, batch, context, args.new)[1] for _ in range(ROUNDS))
+        print(f"Batch {batch}, after {context:,} tokens: {speed:,.0f} tokens/s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

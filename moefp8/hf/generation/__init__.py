@@ -1,0 +1,16 @@
+"""Decoding from CUDA graphs, inside transformers' own `generate`.
+
+entry        `optimize`, which gives a model the `generate` that comes here
+call         one call of it: which passes are decoding steps, and how the next starts early
+obstacles    what a graph cannot hold
+decoder      the graphs that a model keeps, and when they are out of date
+step         one graph, with the tensors that it reads
+replica      the model as a graph runs it, with each kind of layer compiled once
+projections  one product for queries, keys and values
+cache        keys and values at fixed addresses
+attention    torch's attention over them
+"""
+
+from moefp8.hf.generation.entry import optimize
+
+__all__ = ["optimize"]

@@ -1,0 +1,152 @@
+"""The graphs that a model keeps between calls. They are freed with it."""
+
+import contextlib
+import logging
+import threading
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from moefp8.hf.generation.obstacles import Obstacle, tensors_of
+from moefp8.hf.generation.projections import lay_side_by_side
+from moefp8.hf.generation.replica import replicate
+from moefp8.hf.generation.step import Request, Shape, Step
+from moefp8.hf.routers import replace_routers
+
+ATTRIBUTE = "_moefp8_decoder"  # of the model
+IDLE_STEPS = 8
+IDLE_SHARE = 1 / 16  # of the GPU's memory, for their caches
+_PLAIN = (bool, int, float, str, type(None))
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+_log = logging.getLogger("moefp8")
+
+
+def on_gpu(model: nn.Module) -> bool:
+    return any(parameter.is_cuda for parameter in model.parameters())
+
+
+def of(model: nn.Module) -> "Decoder":
+    if ATTRIBUTE not in vars(model):
+        with contextlib.suppress(ValueError):  # it has no FP8 experts
+            replace_routers(model)
+        vars(model)[ATTRIBUTE] = Decoder()
+    return vars(model)[ATTRIBUTE]
+
+
+class Decoder:
+    """It never holds the model that holds it, so both go when the last reference does."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.idle: dict[Shape, Step] = {}  # the least recently used first
+        self.warned: set[str] = set()
+        self._fingerprint: list[Any] = []
+        self._replicas: dict[bool, Any] = {}
+        self._failures: dict[tuple[Any, bool], str] = {}
+        self._announced: set[Any] = set()
+
+    def warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(f"moefp8: {message}", RuntimeWarning, stacklevel=2)
+
+    def refresh(self, model: nn.Module) -> None:
+        """Forget the graphs if the model has changed in a way that they would not follow."""
+        if _fingerprint(model) != self._fingerprint:
+            for stale in (self.idle, self._replicas, self._failures):
+                stale.clear()
+            lay_side_by_side(model)
+            for compiled in (True, False):
+                self._replicas[compiled] = replicate(model, compiled)
+                del vars(self._replicas[compiled])[ATTRIBUTE]
+            self._fingerprint = _fingerprint(model)
+
+    def borrow(self, request: Request) -> Step:
+        """A step that has taken over the request's cache."""
+        try:
+            step = self.idle.pop(request.shape, None) or self._build(request)
+            step.take(request)
+        except torch.OutOfMemoryError:
+            self.idle.clear()
+            raise Obstacle("the GPU has no room for a second copy of the cache") from None
+        return step
+
+    def put_back(self, step: Step) -> None:
+        if not any(step.replica is replica for replica in self._replicas.values()):
+            return  # the model changed meanwhile
+        self.idle[step.shape] = step
+        room = IDLE_SHARE * _memory(step.device)
+        if step.cache.nbytes > room:
+            del self.idle[step.shape]
+        while len(self.idle) > IDLE_STEPS or sum(s.cache.nbytes for s in self.idle.values()) > room:
+            del self.idle[next(iter(self.idle))]
+
+    def _build(self, request: Request) -> Step:
+        kind = request.shape.form, request.shape.batch == 1
+        if kind not in self._announced:
+            self._announced.add(kind)
+            rows = "one sequence" if kind[1] else "batches"
+            _log.warning(f"moefp8: compiling the decoder for {rows}. Later runs reuse the result.")
+        for compiled in (True, False):
+            if (kind, compiled) in self._failures:
+                continue
+            try:
+                step = Step(self._replicas[compiled], request)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # the model's code or the compiler, which raise anything
+                _log.debug("A decoding step could not be built", exc_info=True)
+                self._failures[kind, compiled] = _summary(error)
+                continue
+            if not compiled:
+                reason = self._failures[kind, True]
+                self.warn(f"the graphs hold uncompiled layers, which is slower, because {reason}")
+            return step
+        raise Obstacle(self._failures[kind, False])
+
+
+def _memory(device: torch.device) -> float:
+    if device.type != "cuda":
+        return float("inf")
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+def _summary(error: Exception) -> str:
+    if isinstance(error, Obstacle):
+        return str(error)
+    line = str(error).strip().partition("\n")[0]
+    return f"a trial step failed with {type(error).__name__}: {line}"
+
+
+def _fingerprint(model: nn.Module) -> list[Any]:
+    """Where the weights are, and every setting. A graph follows neither."""
+    configs: dict[int, Any] = {}
+
+    def mark(value: Any) -> Any:
+        if isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, Tensor):
+            return value.data_ptr(), value.dtype, value.shape
+        if isinstance(value, list | tuple):
+            return [mark(item) for item in value]
+        if isinstance(value, dict):
+            return {key: mark(item) for key, item in value.items()}
+        if isinstance(value, PreTrainedConfig):
+            if id(value) not in configs:
+                configs[id(value)] = None
+                configs[id(value)] = mark(vars(value))
+            return configs[id(value)]
+        return id(getattr(value, "__func__", value))
+
+    return [
+        (
+            type(module),
+            [mark(tensor) for tensor in tensors_of(module)],
+            {key: mark(vars(module)[key]) for key in vars(module).keys() - _OF_EVERY_MODULE},
+        )
+        for module in model.modules()
+    ]

@@ -1,0 +1,116 @@
+"""The model as a graph runs it: new modules around the same weights, so that it stays intact."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import Cache, PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from moefp8.hf import compat
+from moefp8.hf.generation import attention
+from moefp8.hf.generation.cache import FixedLayer, LayerCache, Place
+from moefp8.hf.generation.projections import joined_projections
+
+# The compiled layer rounds where the model's own does.
+OPTIONS: dict[str, Any] = {"emulate_precision_casts": True}
+# With this, the products of one token become reductions that fuse with their neighbours.
+ONE_TOKEN_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True}
+_VARIANTS = 256  # of the one compiled function, over all the models of a process
+
+
+def shallow_copy(module: nn.Module, kind: type | None = None) -> Any:
+    """Another module with the same attributes, weights and children."""
+    clone: Any = object.__new__(kind or type(module))
+    vars(clone).update(vars(module))
+    return clone
+
+
+def replicate(model: nn.Module, compiled: bool) -> Any:
+    """A model that takes a `FixedCache`, with its layers compiled or as they are."""
+    configs: dict[int, PreTrainedConfig] = {}
+
+    def with_our_attention(config: PreTrainedConfig) -> PreTrainedConfig:
+        if id(config) not in configs:
+            configs[id(config)] = copy.copy(config)
+            compat.set_attention_implementation(configs[id(config)], attention.NAME)
+        return configs[id(config)]
+
+    def visit(module: nn.Module, indices: list[int] | None) -> Any:
+        is_layer = compiled and indices is None and isinstance(module, GradientCheckpointingLayer)
+        if is_layer:
+            indices = []
+        clone = shallow_copy(module)
+        own = vars(clone)
+        own |= {"_forward_hooks": {}, "_forward_pre_hooks": {}, "_compiled_call_impl": None}
+        for name, value in vars(module).items():
+            if isinstance(value, PreTrainedConfig):
+                own[name] = with_our_attention(value)
+        if indices is not None and isinstance(index := own.get("layer_idx"), int):
+            if index not in indices:
+                indices.append(index)
+            own["layer_idx"] = Place(indices.index(index))
+        children = module._modules.items()
+        own["_modules"] = {name: c if c is None else visit(c, indices) for name, c in children}
+        own["_modules"] |= joined_projections(module)
+        if not is_layer:
+            return clone
+        outer = shallow_copy(module)  # the model's loop may read a layer's attributes
+        vars(outer).update(_forward_hooks={}, _forward_pre_hooks={}, _compiled_call_impl=None)
+        outer.forward = functools.partial(_run_layer, clone, indices or [])
+        return outer
+
+    return visit(model, None)
+
+
+def _run_layer(layer: nn.Module, indices: list[int], /, *args: Any, **kwargs: Any) -> Any:
+    batch = len(args[0] if args else kwargs["hidden_states"])
+
+    def prepared(argument: Any) -> Any:
+        if isinstance(argument, Cache):
+            argument = LayerCache([argument.layers[index] for index in indices])
+        _free_sizes(argument, batch)
+        return argument
+
+    args, kwargs = tuple(map(prepared, args)), {key: prepared(v) for key, v in kwargs.items()}
+    return compiled_forward(batch == 1)(layer, args, kwargs)
+
+
+def _free_sizes(argument: Any, batch: int) -> None:
+    """Tell the compiler that a cache may have any length, and a batch any size above one."""
+
+    def free(tensor: Any, *dims: int) -> None:
+        torch._dynamo.maybe_mark_dynamic(tensor, [d for d in dims if d or batch > 1])
+
+    for leaf in tree_leaves(argument):
+        if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch,):
+            free(leaf, 0)
+        elif isinstance(leaf, LayerCache):
+            _free_sizes([x if type(x) is FixedLayer else vars(x) for x in leaf.inner.layers], batch)
+        elif isinstance(leaf, FixedLayer):
+            free(leaf.keys, 0, 2)
+            free(leaf.values, 0, 2)
+            _free_sizes([leaf.rows, leaf.span], batch)
+        elif isinstance(leaf, attention.Span):
+            free(leaf.visible, 0, 1)
+            for tensor in tree_leaves([leaf.slots, leaf.queries, leaf.starts, leaf.lengths]):
+                free(tensor, 0)
+
+
+@functools.cache
+def compiled_forward(one_token: bool) -> Callable[..., Any]:
+    options = OPTIONS | (ONE_TOKEN_OPTIONS if one_token else {})
+    return torch.compile(forward, fullgraph=True, dynamic=False, options=options)
+
+
+def forward(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return layer.forward(*args, **kwargs)
+
+
+def room_to_compile() -> Any:
+    """A context in which the compiler keeps more versions of a function than its usual eight."""
+    return torch._dynamo.config.patch(recompile_limit=_VARIANTS)

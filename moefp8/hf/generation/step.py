@@ -1,0 +1,114 @@
+"""One decoding step as a graph, for one batch size and one size of cache."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from moefp8.core import graphs
+from moefp8.hf.generation import attention
+from moefp8.hf.generation.cache import FixedCache, capacity_for, layout_of
+from moefp8.hf.generation.obstacles import Obstacle
+from moefp8.hf.generation.replica import room_to_compile
+
+# Positions count up, and token types stay as they are at the first step.
+_TENSORS = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
+CACHE_NAMES = ("cache", "past_key_values")  # transformers' newer and older name
+
+
+class Shape(NamedTuple):
+    """What tells one graph of a model from another."""
+
+    batch: int
+    capacity: int
+    form: tuple[Any, ...]  # of the cache's layers and the other arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments with which `generate` asks the model for a step."""
+
+    cache: Cache
+    cache_name: str
+    real: Tensor  # [B, tokens in the cache], false at padding
+    tensors: dict[str, Tensor]
+    constants: dict[str, Any]
+    shape: Shape
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "Request":
+        rest = {name: value for name, value in arguments.items() if value is not None}
+        cache_name = next((name for name in CACHE_NAMES if name in rest), None)
+        if cache_name is None:
+            raise Obstacle("the model keeps no cache that moefp8 knows")
+        cache, mask = rest.pop(cache_name), rest.pop("attention_mask", None)
+        layout = layout_of(cache)
+        tensors = {name: rest.pop(name) for name in _TENSORS if name in rest}
+        for name, value in rest.items():
+            if not isinstance(value, bool | int | float | str):
+                raise Obstacle(f"each step takes {name}")
+        tokens, length = tensors.get("input_ids"), int(cache.get_seq_length())
+        if tokens is None or tokens.shape[1:] != (1,):
+            raise Obstacle("the model does not take one token at each step")
+        batch = len(tokens)
+        if mask is None:
+            mask = tokens.new_ones(batch, length + 1)
+        if not isinstance(mask, Tensor) or mask.shape != (batch, length + 1):
+            raise Obstacle("the attention mask does not have one entry for each token")
+        # One row of positions may stand for all.
+        tensors = {name: t.expand(*t.shape[:-2], batch, 1) for name, t in tensors.items()}
+        kinds = tuple((name, t.dtype, t.shape[:-2]) for name, t in tensors.items())
+        shape = Shape(batch, capacity_for(length + 1), (layout, kinds, tuple(rest.items())))
+        return cls(cache, cache_name, mask[:, :-1].bool(), tensors, rest, shape)
+
+
+class Step:
+    """Each `launch` takes a token for each row into the cache, and writes the next logits."""
+
+    def __init__(self, replica: Any, request: Request) -> None:
+        self.replica, self.shape = replica, request.shape
+        self.device = request.tensors["input_ids"].device
+        chunk = getattr(replica.config.get_text_config(decoder=True), "attention_chunk_size", None)
+        self.cache = FixedCache(request.cache, *self.shape[:2], chunk, self.device)
+        self.inputs = {name: t.new_zeros(t.shape) for name, t in request.tensors.items()}
+        self.constants = request.constants | {request.cache_name: self.cache.for_model}
+        self.graph = None
+        with room_to_compile():
+            if self.device.type == "cuda":
+                self.graph, self.logits = graphs.capture(self._work, self.device)
+                self.stream = torch.cuda.Stream(self.device)
+            else:
+                self.logits = self._work()
+
+    def take(self, request: Request) -> None:
+        self.cache.take(request.cache, request.real)
+        for name, tensor in request.tensors.items():
+            self.inputs[name].copy_(tensor)
+
+    def launch(self, tokens: Tensor) -> None:
+        """It runs on a stream of its own, so that the host can wait for `tokens` and not for it."""
+        if self.graph is None:
+            self.inputs["input_ids"].copy_(tokens)
+            self.logits = self._work()
+            return
+        self.inputs["input_ids"].copy_(tokens, non_blocking=True)
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self.stream):
+            self.graph.replay()
+
+    def result(self) -> Tensor:
+        """The logits, which hold until the next launch. The host does not wait."""
+        if self.graph is not None:
+            torch.cuda.current_stream(self.device).wait_stream(self.stream)
+        return self.logits
+
+    def _work(self) -> Tensor:
+        self.cache.begin_step()
+        with attention.masks_from(self.cache.spans):
+            logits = self.replica.forward(**self.inputs, **self.constants).logits
+        self.cache.end_step()
+        if "position_ids" in self.inputs:
+            self.inputs["position_ids"].add_(1)
+        return logits

@@ -1,0 +1,310 @@
+"""`optimize` on a CPU that is passed off as a GPU: all runs but the capture and FlashAttention."""
+
+import copy
+import gc
+import pickle
+import threading
+import warnings
+import weakref
+
+import pytest
+import torch
+from decoding import WITH_GRAPHS, count_launches, errors, forced, prompts, small_model
+from tiny_tokenizer import save_tokenizer
+from transformers import AutoConfig, AutoTokenizer, DynamicCache, GenerationConfig, pipeline
+
+import moefp8
+from moefp8.hf.generation import cache, decoder, replica
+from moefp8.hf.generation.step import CACHE_NAMES
+
+pytestmark = pytest.mark.filterwarnings("error:moefp8")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Takes the way of a GPU, with caches that grow every 16 tokens and layers left uncompiled."""
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
+    monkeypatch.setattr(cache, "_SMALLEST", 16)
+    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
+    return count_launches(monkeypatch)
+
+
+def pair(family="qwen3_moe", **changes):
+    plain = small_model(family, **changes)
+    return moefp8.optimize(copy.deepcopy(plain)), plain
+
+
+def assert_same_logits(got, expected):
+    """Now and then, a last bit changes how the experts' input rounds to FP8."""
+    assert torch.equal(got.sequences, expected.sequences)
+    found = errors(got, expected)
+    assert found.quantile(0.7) < 1e-4 and found.max() < 0.01
+
+
+def cache_of(output):
+    return next({name: output[name]} for name in CACHE_NAMES if name in output)
+
+
+@pytest.mark.parametrize("family", WITH_GRAPHS)
+def test_a_padded_batch_has_the_eager_logits_as_its_cache_grows_and_in_a_later_call(
+    family, launches
+):
+    fast, plain = pair(family)
+    for lengths, steps in (([9, 3], 14), ([2, 5], 4)):
+        inputs = prompts(lengths)
+        assert_same_logits(forced(fast, inputs, steps), forced(plain, inputs, steps))
+    assert {shape.capacity for shape in launches} == {16, 32}
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_next"])
+def test_a_returned_cache_continues_the_conversation(family, launches):
+    outputs = []
+    for model in pair(family):
+        inputs = prompts([10, 7])
+        first = forced(model, inputs, 9)
+        tokens = torch.cat((first.sequences, inputs["input_ids"][:, -3:]), 1)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 12), value=1)
+        inputs = {"input_ids": tokens, "attention_mask": mask}
+        outputs.append(forced(model, inputs, 4, **cache_of(first)))
+    assert_same_logits(*outputs)
+    assert launches
+
+
+def test_padding_between_tokens_is_skipped(launches):
+    inputs = prompts([9, 6])
+    inputs["attention_mask"][0, 3:6] = 0
+    assert_same_logits(*(forced(model, inputs, 4) for model in pair()))
+    with pytest.warns(RuntimeWarning, match="padding after its first token"):
+        assert_same_logits(*(forced(model, inputs, 4) for model in pair("gpt_oss")))
+
+
+@pytest.mark.slow
+def test_each_kind_of_layer_is_compiled_once_for_one_row_and_once_for_batches(
+    launches, monkeypatch
+):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    torch.compiler.reset()
+    compiled = torch.compile(replica.forward, backend=backend, fullgraph=True, dynamic=False)
+    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: compiled)
+    fast, plain = pair(num_hidden_layers=3)
+    for lengths, expected in (([13], 1), ([40], 1), ([4, 14, 9], 2), ([33] * 5, 2)):
+        inputs = prompts(lengths)
+        assert_same_logits(forced(fast, inputs, 5), forced(plain, inputs, 5))
+        assert len(graphs) == expected
+    assert all("moefp8.route" in graph for graph in graphs)
+
+
+def test_sampling_stopping_and_streaming_are_transformers_own(launches):
+    class Streamer:
+        def __init__(self):
+            self.seen = []
+
+        def put(self, tokens):
+            self.seen.append(tokens.tolist())
+
+        def end(self):
+            self.seen.append("end")
+
+    def after_seven(tokens, scores):
+        return torch.tensor([tokens.shape[1] >= 5 + 7] * len(tokens))
+
+    results = []
+    for model in pair():
+        torch.manual_seed(1)
+        settings = GenerationConfig(
+            do_sample=True, top_p=0.9, repetition_penalty=1.3, num_return_sequences=2
+        )
+        streamer, options = Streamer(), {"max_new_tokens": 30, "eos_token_id": list(range(10))}
+        tokens = model.generate(
+            prompts([5])["input_ids"], settings, None, [after_seven], streamer=streamer, **options
+        )
+        results.append((tokens.tolist(), streamer.seen))
+    assert results[0] == results[1]
+    assert len(launches) == len(results[0][0][0]) - 5 > 1
+
+
+def test_a_step_starts_before_generate_waits_for_its_token(launches):
+    started = []
+
+    def watch(tokens, scores):
+        started.append(len(launches))
+        return torch.tensor([False])
+
+    forced(pair()[0], prompts([4]), 4, stopping_criteria=[watch])
+    assert started == [0, 2, 3, 4]
+
+
+def test_a_pipeline_uses_the_steps(launches, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(save_tokenizer(tmp_path))
+    texts = [
+        pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")(
+            "w5 w6 w7", max_new_tokens=4, do_sample=False
+        )
+        for model in pair()
+    ]
+    assert texts[0] == texts[1] and launches
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"num_beams": 2}, "it is beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "it is assisted generation"),
+        ({"use_cache": False}, "use_cache is off"),
+        ({"cache_implementation": "static"}, "cache_implementation is 'static'"),
+        ({"output_hidden_states": True}, "output_hidden_states is set"),
+    ],
+)
+def test_a_call_that_no_graph_holds_runs_as_before_with_one_warning(options, reason, launches):
+    fast, plain = pair()
+    options = prompts([5]) | options | {"max_new_tokens": 3, "return_dict_in_generate": True}
+    with pytest.warns(RuntimeWarning, match=reason):
+        got = fast.generate(**options)
+    assert torch.equal(got.sequences, plain.generate(**options).sequences)
+    fast.generate(**options)
+    assert not launches
+    forced(fast, prompts([5]), 2)
+    assert launches
+
+
+def test_a_hook_sees_every_step_for_as_long_as_it_is_there(launches):
+    fast, calls = pair()[0], []
+    hook = fast.model.layers[1].mlp.register_forward_hook(lambda *args: calls.append(1))
+    with pytest.warns(RuntimeWarning, match=r"model\.layers\.1\.mlp has forward hooks"):
+        forced(fast, prompts([5]), 3)
+    assert len(calls) == 3 and not launches
+    hook.remove()
+    forced(fast, prompts([5]), 3)
+    assert launches
+
+
+def test_an_unusual_cache_runs_as_before(launches):
+    with pytest.warns(RuntimeWarning, match="its cache has a"):
+        assert_same_logits(*(forced(model, prompts([5]), 3) for model in pair("deepseek_v4")))
+    fast, plain = pair("gpt_oss")
+    expected = forced(plain, prompts([15]), 3)
+    (name,) = cache_of(expected)
+    with pytest.warns(RuntimeWarning, match="mask does not match its cache"):
+        assert_same_logits(forced(fast, prompts([15]), 3, **{name: DynamicCache()}), expected)
+    assert not launches
+
+
+def test_layers_that_compute_with_their_index_are_not_taken_for_alike(launches, monkeypatch):
+    fast, plain = pair()
+    kind = type(plain.model.layers[0].self_attn)
+    forward = kind.forward
+
+    def by_depth(self, *args, **kwargs):
+        out, weights = forward(self, *args, **kwargs)
+        return out * (1 if self.layer_idx == 0 else 3), weights
+
+    monkeypatch.setattr(kind, "forward", by_depth)
+    with pytest.warns(RuntimeWarning, match="uncompiled layers.*compute with their index"):
+        assert_same_logits(forced(fast, prompts([5]), 4), forced(plain, prompts([5]), 4))
+    assert launches
+
+
+def test_the_steps_follow_changes_to_the_model(launches):
+    models, inputs = pair(), prompts([5])
+    changes = [
+        lambda attention: None,
+        lambda attention: attention.k_proj.weight.data.mul_(-2),
+        lambda attention: setattr(attention.v_proj.weight, "data", attention.v_proj.weight * 3),
+        lambda attention: setattr(attention, "scaling", 1.0),
+        lambda attention: setattr(attention, "q_norm", torch.nn.Identity().eval()),
+    ]
+    for change in changes:
+        for model in models:
+            change(model.model.layers[0].self_attn)
+        assert_same_logits(*(forced(model, inputs, 4) for model in models))
+
+
+def test_a_step_is_reused_and_few_are_kept(launches, monkeypatch):
+    monkeypatch.setattr(decoder, "IDLE_STEPS", 2)
+    fast = pair()[0]
+    idle = decoder.of(fast).idle
+    with torch.inference_mode():
+        forced(fast, prompts([3]), 2)
+    first = list(idle.values())
+    forced(fast, prompts([7]), 2)
+    assert list(idle.values()) == first
+    for batch in (2, 3):
+        forced(fast, prompts([3] * batch), 2)
+    assert [shape.batch for shape in idle] == [2, 3]
+    room = next(iter(idle.values())).cache.nbytes
+    monkeypatch.setattr(decoder, "_memory", lambda device: room / decoder.IDLE_SHARE)
+    forced(fast, prompts([3] * 2), 2)
+    assert [shape.batch for shape in idle] == [2]
+
+
+def test_the_caches_go_with_the_model_without_a_collection(launches):
+    fast = pair()[0]
+    forced(fast, prompts([3]), 3)
+    (step,) = decoder.of(fast).idle.values()
+    held = [weakref.ref(t) for t in (step.cache.layers[0].keys, fast.lm_head.weight)]
+    gc.disable()
+    try:
+        del fast, step
+        assert [ref() is None for ref in held] == [True, True]
+    finally:
+        gc.enable()
+
+
+def test_an_interrupted_call_leaves_a_whole_cache_and_a_working_model(launches):
+    def interrupt(tokens, scores):
+        if tokens.shape[1] == 9:
+            raise KeyboardInterrupt
+        return torch.tensor([False])
+
+    models, caches = pair(), [DynamicCache(), DynamicCache()]
+    (name,) = cache_of(forced(models[1], prompts([5]), 1))
+    for model, own in zip(models, caches, strict=True):
+        with pytest.raises(KeyboardInterrupt):
+            forced(model, prompts([5]), 9, stopping_criteria=[interrupt], **{name: own})
+    torch.testing.assert_close(*(own.layers[0].keys for own in caches))
+    assert_same_logits(*(forced(model, prompts([6]), 3) for model in models))
+
+
+def test_threads_take_turns(launches):
+    (fast, plain), results = pair(), {}
+
+    def answer(length):
+        results[length] = forced(fast, prompts([length]), 5)
+
+    threads = [threading.Thread(target=answer, args=(length,)) for length in (4, 7)]
+    for method in (threading.Thread.start, threading.Thread.join):
+        list(map(method, threads))
+    for length in (4, 7):
+        assert_same_logits(results[length], forced(plain, prompts([length]), 5))
+
+
+def test_the_model_still_pickles_and_saves(launches, tmp_path):
+    fast, plain = pair()
+    expected = forced(fast, prompts([4]), 3)
+    assert moefp8.optimize(fast) is fast and type(fast).__bases__ == (type(plain),)
+    launches.clear()
+    assert_same_logits(forced(pickle.loads(pickle.dumps(fast)), prompts([4]), 3), expected)
+    assert launches
+    fast.save_pretrained(tmp_path)
+    assert AutoConfig.from_pretrained(tmp_path).architectures == ["Qwen3MoeForCausalLM"]
+    loaded = moefp8.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_same_logits(forced(loaded, prompts([4]), 3), expected)
+
+
+def test_on_a_cpu_nothing_changes(monkeypatch):
+    launches = count_launches(monkeypatch)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        assert errors(*(forced(model, prompts([4, 6]), 3) for model in pair())).max() == 0
+    assert not launches
+
+
+@pytest.mark.parametrize("thing", ["a/name", torch.nn.Linear(1, 1)])
+def test_only_a_model_that_generates_is_taken(thing):
+    with pytest.raises(TypeError, match="a transformers model that can generate"):
+        moefp8.optimize(thing)

@@ -1,0 +1,82 @@
+"""`optimize` with its compiler, its graphs and FlashAttention."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from decoding import FAMILIES, WITH_GRAPHS, count_launches, errors, forced, prompts, small_model
+
+import moefp8
+from moefp8.hf.generation import attention, cache
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:moefp8")]
+
+LENGTHS = [45, 9, 30, 21, 38, 5, 17, 44]
+STEPS = 40  # which takes the cache from 64 tokens to 128
+WIDER = {"hidden_size": 1024, "num_hidden_layers": 4}
+
+
+@pytest.mark.parametrize("rows", ["one", "padded"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_as_close_to_eager_as_eager_is_to_itself_at_another_batch_size(
+    family, rows, monkeypatch, record_property
+):
+    monkeypatch.setattr(cache, "_SMALLEST", 64)
+    kinds = {"layer_types": ["linear_attention", "full_attention"] * 2}
+    changes = WIDER | (kinds if family == "qwen3_next" else {})
+    plain = small_model(family, "cuda", torch.bfloat16, **changes)
+    fast, launches = moefp8.optimize(copy.deepcopy(plain)), count_launches(monkeypatch)
+
+    def logits(model, batches):
+        outputs = [forced(model, prompts(lengths, "cuda"), STEPS) for lengths in batches]
+        return torch.cat([torch.stack(output.logits) for output in outputs], 1)
+
+    def error(got, expected):
+        return ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean().item()
+
+    batches = {"one": [[length] for length in LENGTHS], "padded": [LENGTHS]}
+    eager = {name: logits(plain, batches[name]) for name in batches}
+    graphs = family in WITH_GRAPHS
+    with contextlib.nullcontext() if graphs else pytest.warns(RuntimeWarning, match="its cache"):
+        first = logits(fast, batches[rows])
+    assert torch.equal(logits(fast, batches[rows]), first)
+    assert {shape.capacity for shape in launches} == ({64, 128} if graphs else set())
+    ours, own = error(first, eager[rows]), error(*eager.values())
+    record_property("errors", f"{family}, {rows}: ours {ours:.5f}, eager's own {own:.5f}")
+    assert ours <= 2 * own
+
+
+def test_a_conversation_continues_and_another_length_compiles_nothing(monkeypatch):
+    plain = small_model("qwen3_moe", "cuda", torch.bfloat16, num_experts_per_tok=4)
+    fast, launches = moefp8.optimize(copy.deepcopy(plain)), count_launches(monkeypatch)
+    forced(fast, prompts([5, 6], "cuda"), 3)
+    outputs = []
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for model in (fast, plain):
+            inputs = prompts([700, 300, 20], "cuda")
+            first = forced(model, inputs, 9)
+            mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 9), value=1)
+            kept = {name: first[name] for name in ("cache", "past_key_values") if name in first}
+            inputs = {"input_ids": first.sequences, "attention_mask": mask}
+            outputs.append(forced(model, inputs, 9, **kept))
+    assert {shape.capacity for shape in launches} == {512, 1024}
+    assert errors(*outputs).max() < 0.04
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("group", "width"), [(8, 128), (1, 64), (2, 256), (3, 72)])
+@pytest.mark.parametrize("counts", [[0], [2500], [0, 127, 128, 700, 9000]])
+def test_attention_reads_only_the_keys_in_use(counts, group, width, dtype):
+    batch, heads, size, device = len(counts), 2, 3072, torch.device("cuda")
+    span = attention.Span(batch, size, [heads], False, device)
+    span.move_to(torch.tensor(counts, device=device))
+    query = torch.randn(batch, heads * group, 1, width, device=device, dtype=dtype)
+    key, value = torch.randn(2, batch, heads, size, width, device=device, dtype=dtype)
+    visible = span.visible[:, None, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query.float(), key.float(), value.float(), visible, enable_gqa=True
+    ).transpose(1, 2)
+    key, value = (t.masked_fill(~visible.mT, torch.nan) for t in (key, value))
+    got, _ = attention._attend(None, query, key, value, span)
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.01

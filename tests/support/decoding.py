@@ -1,0 +1,78 @@
+"""Small models of the families that `optimize` is tested on, and ways to watch them generate."""
+
+import torch
+from tiny_models import tiny_model
+
+import moefp8
+
+FAMILIES = {
+    "mixtral": {"num_key_value_heads": 1},
+    "deepseek_v3": {},
+    "deepseek_v4": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 128,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "q_lora_rank": 128,
+        "o_lora_rank": 64,
+        "o_groups": 2,
+        "index_n_heads": 2,
+        "index_head_dim": 64,
+        "sliding_window": 12,
+    },
+    "qwen3_moe": {"num_attention_heads": 8},
+    "qwen3_next": {},
+    "gpt_oss": {"sliding_window": 12, "num_attention_heads": 4},
+    "granitemoe": {"embedding_multiplier": 2.0, "logits_scaling": 3.0},
+}
+WITH_GRAPHS = [family for family in FAMILIES if family != "deepseek_v4"]
+
+
+def small_model(family, device="cpu", dtype=torch.float32, **changes):
+    model = tiny_model(family, device, **FAMILIES.get(family, {}) | changes)
+    return moefp8.replace_experts(model if dtype == torch.bfloat16 else model.to(dtype))
+
+
+def prompts(lengths, device="cpu"):
+    """Arguments for `generate`, padded on the left. A row's tokens depend only on its length."""
+    places = torch.arange(max(lengths)) - (max(lengths) - torch.tensor(lengths))[:, None]
+    tokens = 3 + (places * places + torch.tensor(lengths)[:, None]) % 89
+    mask = (places >= 0).long()
+    return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.to(device)}
+
+
+def forced(model, inputs, steps, **options):
+    """Generate with every token given, so that a near tie cannot fork two texts."""
+
+    def force(tokens, scores):
+        chosen = 3 + (tokens[:, -1:] * 7 + tokens[:, -2:][:, :1] + 1) % 89
+        return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0.0)
+
+    return model.generate(
+        **inputs,
+        max_new_tokens=steps,
+        logits_processor=[force],
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+
+
+def errors(got, expected):
+    """The relative error of each step's logits for each row, [steps, rows]."""
+    got, expected = torch.stack(got.logits), torch.stack(expected.logits)
+    return (got - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+def count_launches(monkeypatch):
+    """A list that gains the shape of each decoding step that is launched from now on."""
+    from moefp8.hf.generation.step import Step
+
+    launches, launch = [], Step.launch
+
+    def counted(step, tokens):
+        launches.append(step.shape)
+        launch(step, tokens)
+
+    monkeypatch.setattr(Step, "launch", counted)
+    return launches
