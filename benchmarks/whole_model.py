@@ -79,7 +79,7 @@ def graph_decode(
     slots = torch.arange(length, device=device).expand(batch, 1, 1, length)
     torch.compiler.reset()
     forward, blocks = model, []
-    if mode == "compile":  # what `generate` calls in examples/fast_generate.py
+    if mode == "compile":  # what `generate` calls when it has a static cache
         forward = torch.compile(model.__call__, **CompileConfig(fullgraph=True).to_dict())
     elif mode == "blocks":  # every layer reuses the first one's code
         blocks = [m for name, m in model.named_modules() if name.endswith(("mlp", "norm"))]

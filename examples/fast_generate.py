@@ -1,4 +1,4 @@
-"""Generate the fast way: a static cache, `torch.compile` with no graph break, and CUDA graphs.
+"""Time `generate` before and after `moefp8.optimize`.
 
 python examples/fast_generate.py ["a prompt"] [--model NAME]
 
@@ -9,7 +9,7 @@ import argparse
 import time
 
 import torch
-from transformers import AutoTokenizer, CompileConfig
+from transformers import AutoTokenizer
 
 import moefp8
 
@@ -23,22 +23,20 @@ def main() -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        print("There is no GPU, and transformers compiles only on one: both runs will be eager.")
+        print("There is no GPU, and optimize changes nothing on a CPU: both runs will be eager.")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = moefp8.from_pretrained(args.model, device_map=device)
-    moefp8.replace_routers(model)  # one kernel for each router's softmax, top-k and division
     chat = [{"role": "user", "content": args.prompt}]
     inputs = tokenizer.apply_chat_template(
         chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     ).to(device)
 
-    # With a static cache, transformers compiles the decoding step. "reduce-overhead" captures it.
-    compiled = CompileConfig(fullgraph=True, mode="reduce-overhead")
-    fast = {"cache_implementation": "static", "compile_config": compiled}
-    for label, options in (("Eager", {}), ("Compiled", fast)):
-        model.generate(**inputs, max_new_tokens=args.max_new_tokens, **options)  # compiles
+    for label in ("Eager", "Compiled"):
+        if label == "Compiled":
+            moefp8.optimize(model)
+        model.generate(**inputs, max_new_tokens=args.max_new_tokens)  # the first call compiles
         start = time.perf_counter()
-        tokens = model.generate(**inputs, max_new_tokens=args.max_new_tokens, **options)
+        tokens = model.generate(**inputs, max_new_tokens=args.max_new_tokens)
         answer = tokens[0, inputs.input_ids.shape[1] :].tolist()
         print(f"{label}: {len(answer) / (time.perf_counter() - start):.1f} tokens/s")
     print(tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False))

@@ -1,9 +1,11 @@
 """The `moefp8` command."""
 
 import argparse
+import contextlib
 import importlib
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from moefp8 import __version__
@@ -34,6 +36,30 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _number(kind: type, allowed: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if allowed(value := kind(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"must be {wanted}, got {text!r}")
+
+    return parse
+
+
+def _add_answer_options(sub: argparse.ArgumentParser, tokens: int) -> None:
+    whole = _number(int, lambda n: 0 <= n < 2**63, "a whole number from 0 to 2^63 - 1")
+    temperature = _number(float, lambda t: 0 <= t < math.inf, "a number, 0 or above")
+    share = _number(float, lambda p: 0 < p <= 1, "a number above 0 and at most 1")
+    add = sub.add_argument
+    add("--max-new-tokens", type=_count, default=tokens, metavar="N", help=f"default: {tokens}")
+    add("--temperature", type=temperature, metavar="T", help="0 always takes the likeliest token")
+    add("--top-p", type=share, metavar="P", help="sample from the likeliest tokens that sum to P")
+    add("--top-k", type=whole, metavar="K", help="sample from the K likeliest tokens, or 0 for all")
+    add("--seed", type=whole, metavar="N", help="makes sampling repeatable")
+    add("--dtype", choices=DTYPES, help="of the other layers")
+    add("--eager", action="store_true", help="start sooner and decode slowly: compile nothing")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="moefp8", description="Run the experts of mixture-of-experts models in FP8."
@@ -49,10 +75,16 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     generate = command("generate", "answer a prompt with FP8 experts")
-    generate.add_argument("prompt")
-    generate.add_argument("--max-new-tokens", type=_count, default=128, help="default: 128")
-    generate.add_argument("--raw", action="store_true", help="skip the model's chat template")
-    generate.add_argument("--dtype", choices=DTYPES, help="of the other layers")
+    # Not nargs="?", with which argparse would miss a prompt that comes after an option.
+    prompt = generate.add_argument("prompt", metavar="[PROMPT]", help="default: standard input")
+    prompt.required = False
+    chat = command("chat", "hold a conversation in the terminal")
+    wording = generate.add_mutually_exclusive_group()
+    wording.add_argument("--raw", action="store_true", help="skip the model's chat template")
+    for group in (wording, chat):
+        group.add_argument("--system", metavar="TEXT", help="a system message")
+    _add_answer_options(generate, tokens=128)
+    _add_answer_options(chat, tokens=2048)
 
     convert = command("convert", "write an FP8 checkpoint from a BF16 one")
     convert.add_argument("destination", metavar="DESTINATION", help="a new or empty folder")
@@ -75,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--against", metavar="MODEL", help="the BF16 original, for --accuracy on an FP8 checkpoint"
     )
-    for sub in (generate, check):
+    for sub in (generate, chat, check):
         sub.add_argument("--device", help="such as cpu or cuda:1. Default: the GPUs, if any")
         sub.add_argument(
             "--trust-remote-code", action="store_true", help="run the tokenizer's own code"

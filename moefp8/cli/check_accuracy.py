@@ -3,12 +3,11 @@
 import argparse
 import gc
 import math
-from pathlib import Path
 
-import charset_normalizer
 from transformers import AutoModelForCausalLM
 
 from moefp8.cli.devices import choose_device_map
+from moefp8.cli.text import decoded
 from moefp8.diagnostics import accuracy
 from moefp8.hf import from_pretrained
 from moefp8.hf.experts import find_experts
@@ -17,7 +16,7 @@ from moefp8.hf.source import Source, skeleton
 
 def check_accuracy(args: argparse.Namespace) -> bool:
     """Print the comparison. It fails only if the FP8 model's predictions are not finite."""
-    text = _read_text(args.text) if args.text else None
+    text = decoded(args.text.read_bytes(), f"--text {args.text}") if args.text else None
     source = Source(args.model, {"revision": args.revision})
     original = Source(args.against) if args.against else source
     source.granularities()
@@ -51,11 +50,3 @@ def check_accuracy(args: argparse.Namespace) -> bool:
     read = args.text or "moefp8's sample text"
     print(f"FP8 against {str(dtype).removeprefix('torch.')}, on {read}:\n{result}")
     return math.isfinite(result.kl)
-
-
-def _read_text(path: Path) -> str:
-    # Only Unicode: a guess between code pages could change the text without a word.
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "utf_32"]).best()
-    if text is None:
-        raise ValueError(f"--text {path} must be saved as UTF-8")
-    return str(text).replace("\r\n", "\n")

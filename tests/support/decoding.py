@@ -4,6 +4,7 @@ import torch
 from tiny_models import tiny_model
 
 import moefp8
+from moefp8.hf.generation.step import CACHE_NAMES, Step
 
 FAMILIES = {
     "mixtral": {"num_key_value_heads": 1},
@@ -58,6 +59,11 @@ def forced(model, inputs, steps, **options):
     )
 
 
+def cache_of(output):
+    """As an argument for the next call."""
+    return next({name: output[name]} for name in CACHE_NAMES if name in output)
+
+
 def errors(got, expected):
     """The relative error of each step's logits for each row, [steps, rows]."""
     got, expected = torch.stack(got.logits), torch.stack(expected.logits)
@@ -66,8 +72,6 @@ def errors(got, expected):
 
 def count_launches(monkeypatch):
     """A list that gains the shape of each decoding step that is launched from now on."""
-    from moefp8.hf.generation.step import Step
-
     launches, launch = [], Step.launch
 
     def counted(step, tokens):

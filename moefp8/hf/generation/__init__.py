@@ -12,5 +12,6 @@ attention    torch's attention over them
 """
 
 from moefp8.hf.generation.entry import optimize
+from moefp8.hf.generation.step import CACHE_NAMES
 
-__all__ = ["optimize"]
+__all__ = ["CACHE_NAMES", "optimize"]

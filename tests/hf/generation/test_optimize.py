@@ -9,13 +9,12 @@ import weakref
 
 import pytest
 import torch
-from decoding import WITH_GRAPHS, count_launches, errors, forced, prompts, small_model
+from decoding import WITH_GRAPHS, cache_of, count_launches, errors, forced, prompts, small_model
 from tiny_tokenizer import save_tokenizer
 from transformers import AutoConfig, AutoTokenizer, DynamicCache, GenerationConfig, pipeline
 
 import moefp8
 from moefp8.hf.generation import cache, decoder, replica
-from moefp8.hf.generation.step import CACHE_NAMES
 
 pytestmark = pytest.mark.filterwarnings("error:moefp8")
 
@@ -39,10 +38,6 @@ def assert_same_logits(got, expected):
     assert torch.equal(got.sequences, expected.sequences)
     found = errors(got, expected)
     assert found.quantile(0.7) < 1e-4 and found.max() < 0.01
-
-
-def cache_of(output):
-    return next({name: output[name]} for name in CACHE_NAMES if name in output)
 
 
 @pytest.mark.parametrize("family", WITH_GRAPHS)

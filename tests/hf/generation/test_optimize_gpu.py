@@ -5,7 +5,16 @@ import copy
 
 import pytest
 import torch
-from decoding import FAMILIES, WITH_GRAPHS, count_launches, errors, forced, prompts, small_model
+from decoding import (
+    FAMILIES,
+    WITH_GRAPHS,
+    cache_of,
+    count_launches,
+    errors,
+    forced,
+    prompts,
+    small_model,
+)
 
 import moefp8
 from moefp8.hf.generation import attention, cache
@@ -57,9 +66,8 @@ def test_a_conversation_continues_and_another_length_compiles_nothing(monkeypatc
             inputs = prompts([700, 300, 20], "cuda")
             first = forced(model, inputs, 9)
             mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 9), value=1)
-            kept = {name: first[name] for name in ("cache", "past_key_values") if name in first}
             inputs = {"input_ids": first.sequences, "attention_mask": mask}
-            outputs.append(forced(model, inputs, 9, **kept))
+            outputs.append(forced(model, inputs, 9, **cache_of(first)))
     assert {shape.capacity for shape in launches} == {512, 1024}
     assert errors(*outputs).max() < 0.04
 

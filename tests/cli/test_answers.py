@@ -1,0 +1,182 @@
+"""The options of `moefp8 generate`, and `moefp8 chat`."""
+
+import io
+import re
+import signal
+import sys
+
+import pytest
+import torch
+from decoding import FAMILIES, count_launches
+from tiny_models import saved_model
+from tiny_tokenizer import save_tokenizer
+from transformers import AutoTokenizer
+
+import moefp8
+from moefp8.cli import answering, main
+from moefp8.cli.text import decoded
+from moefp8.hf.generation import decoder, replica
+
+pytestmark = pytest.mark.filterwarnings("error:moefp8")
+SETTINGS = {"num_hidden_layers": 1, "eos_token_id": None, "max_position_embeddings": 40}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    return save_tokenizer(saved_model(tmp_path_factory.mktemp("model"), "mixtral", **SETTINGS))
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+
+    def run(command, *arguments, stdin=b"", model=folder):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        options = ["--max-new-tokens", 4, "--device", "cpu", "--dtype", "float32"]
+        code = main([str(word) for word in (command, model, *options, *arguments)])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The tokens of each pass that the model of a command makes over more than one."""
+    passes = []
+
+    def note(module, args):
+        if args[0].shape[1] > 1:
+            passes.append(" ".join(f"w{token}" for token in args[0][0].tolist()))
+
+    def load(*args, **kwargs):
+        model = moefp8.from_pretrained(*args, **kwargs)
+        model.get_input_embeddings().register_forward_pre_hook(note)
+        return model
+
+    monkeypatch.setattr(answering, "from_pretrained", load)
+    return passes
+
+
+def answer(folder, prompt, **options):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer(prompt, return_tensors="pt").input_ids
+    model = moefp8.from_pretrained(folder, dtype=torch.float32)
+    torch.manual_seed(7)
+    mask = torch.ones_like(tokens)
+    output = model.generate(tokens, attention_mask=mask, max_new_tokens=4, **options)
+    return tokenizer.decode(output[0, tokens.shape[1] :])
+
+
+def with_template(folder, template, family="mixtral"):
+    save_tokenizer(saved_model(folder, family, **FAMILIES[family] | SETTINGS))
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+@pytest.mark.parametrize("option", [{"temperature": 5.0}, {"top_p": 0.7}, {"top_k": 9}])
+def test_each_sampling_option_turns_sampling_on_and_the_seed_fixes_it(option, run, folder):
+    ((name, value),) = option.items()
+    out = run("generate", "w5 w6", f"--{name.replace('_', '-')}", value, "--seed", 7)[1].strip()
+    assert out == answer(folder, "w5 w6", do_sample=True, **option) != answer(folder, "w5 w6")
+
+
+def test_a_temperature_of_zero_is_greedy_and_the_first_token_is_timed_apart(run, folder):
+    _, out, err = run("generate", "w5 w6", "--temperature", 0, "--top-k", 9)
+    assert out.strip() == answer(folder, "w5 w6")
+    assert re.search(r"first token after [\d.]+ s, then [\d.]+ tokens/s \(4 tokens\)", err)
+    assert "tokens/s" not in run("generate", "w5", "--max-new-tokens", 1)[2]
+
+
+@pytest.mark.parametrize("arguments", [[], ["-"]])
+def test_the_prompt_can_come_from_standard_input(arguments, run, read):
+    assert run("generate", *arguments, "--system", "w9", stdin=b"w5\r\nw6\r\n")[0] == 0
+    assert read == ["w9 w5 w6"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["é", "Hi", "日本語で", "a|b|{}[]<>^^~~\x1b[0m ±±§§ ÀÉÎõü"])
+def test_text_stays_as_it_was_written(text, encoding):
+    assert decoded(f"{text}\r\n".encode(encoding), "it") == f"{text}\n"
+
+
+@pytest.mark.parametrize(
+    ("stdin", "message"), [(b"\n", "prompt is empty"), ("cafés\n".encode("cp1252"), "UTF-8")]
+)
+def test_standard_input_without_a_prompt_is_refused(stdin, message, run):
+    code, _, err = run("generate", stdin=stdin)
+    assert code == 1 and message in err
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--temperature -1", "--temperature nan", "--top-p 0", "--top-k 1.5", "--raw --system w5"],
+)
+def test_bad_options_are_refused_by_name(words, run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("generate", "w5", *words.split())
+    assert f"argument {words.split()[-2]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages[-1].content }}", "leaves it out"),
+        ("{{ raise_exception('No system role') }}", "refuses the messages: No system role"),
+    ],
+)
+def test_a_system_message_that_the_template_cannot_take_is_refused(
+    template, message, run, tmp_path
+):
+    code, _, err = run("generate", "w5", "--system", "w9", model=with_template(tmp_path, template))
+    assert code == 1 and message in err
+
+
+@pytest.mark.parametrize(("command", "prompt"), [("generate", ["w5 w6"]), ("chat", [])])
+def test_the_fast_way_is_the_default(command, prompt, run, monkeypatch):
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
+    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
+    launches = count_launches(monkeypatch)
+    eager = run(command, *prompt, "--eager", stdin=b"w5 w6\nw7\n")[:2]
+    assert not launches
+    assert run(command, *prompt, stdin=b"w5 w6\nw7\n")[:2] == eager
+    assert launches
+
+
+def test_chat_reads_each_token_once_until_it_is_cleared(run, read, folder):
+    code, out, _ = run("chat", "--system", "w9", stdin=b"w5 w6\n\nw7\n/clear\nw8\n/exit\nw5\n")
+    first, second, third = out.splitlines()
+    assert code == 0 and read == ["w9 w5 w6", f"{first.split()[-1]} w7", "w9 w8"]
+    assert second == answer(folder, f"w9 w5 w6 {first} w7") and third == answer(folder, "w9 w8")
+
+
+@pytest.mark.parametrize(("family", "again"), [("mixtral", ""), ("gpt_oss", "w5 w6 ")])
+def test_chat_follows_a_template_that_rewrites_earlier_turns(family, again, run, read, tmp_path):
+    template = "{% for m in messages %}{{ m.content if m.role == 'user' else 'w4' }} {% endfor %}"
+    model = with_template(tmp_path, template, family)
+    out = run("chat", stdin=b"w5 w6\nw7\n", model=model)[1]
+    assert read == ["w5 w6", f"{again}w4 w7"]
+    assert out.splitlines()[1] == answer(model, "w5 w6 w4 w7")
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_stops_the_answer_and_not_the_chat(presses, run, folder, monkeypatch):
+    put, pending, handler = answering.TimedStreamer.put, [presses], signal.getsignal(signal.SIGINT)
+
+    def press_at_first_token(streamer, tokens):
+        put(streamer, tokens)
+        for _ in range(pending.pop() if streamer.times and pending else 0):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(answering.TimedStreamer, "put", press_at_first_token)
+    code, out, err = run("chat", stdin=b"w5 w6\nw7 w8\n")
+    assert code == 0 and err.count("[stopped") == 1 and signal.getsignal(signal.SIGINT) is handler
+    kept = f"w5 w6 {out.splitlines()[0]} " if presses == 1 else ""
+    assert len(kept.split()) < 2 + 4
+    assert out.splitlines()[-1] == answer(folder, f"{kept}w7 w8")
+
+
+def test_a_message_past_the_models_limit_is_refused_and_the_chat_goes_on(run, folder):
+    code, out, err = run("chat", stdin=b"w5 " * 40 + b"\nw7 w8\n")
+    assert code == 0 and "40 tokens, and the model takes 40" in err
+    assert out.strip() == answer(folder, "w7 w8")
