@@ -34,22 +34,25 @@ def replicate(model: nn.Module, compiled: bool) -> Any:
     """A model that takes a `FixedCache`, with its layers compiled or as they are."""
     configs: dict[int, PreTrainedConfig] = {}
 
-    def with_our_attention(config: PreTrainedConfig) -> PreTrainedConfig:
-        if id(config) not in configs:
-            configs[id(config)] = copy.copy(config)
-            compat.set_attention_implementation(configs[id(config)], attention.NAME)
-        return configs[id(config)]
+    def with_own_configs(original: Any) -> Any:
+        """A copy of a module or a config, in which each config asks for our attention."""
+        is_config = isinstance(original, PreTrainedConfig)
+        clone = copy.copy(original) if is_config else shallow_copy(original)
+        if is_config:
+            configs[id(original)] = clone
+            compat.set_attention_implementation(clone, attention.NAME)
+        for name, value in vars(original).items():
+            if isinstance(value, PreTrainedConfig):
+                vars(clone)[name] = configs.get(id(value)) or with_own_configs(value)
+        return clone
 
     def visit(module: nn.Module, indices: list[int] | None) -> Any:
         is_layer = compiled and indices is None and isinstance(module, GradientCheckpointingLayer)
         if is_layer:
             indices = []
-        clone = shallow_copy(module)
+        clone = with_own_configs(module)
         own = vars(clone)
-        own |= {"_forward_hooks": {}, "_forward_pre_hooks": {}, "_compiled_call_impl": None}
-        for name, value in vars(module).items():
-            if isinstance(value, PreTrainedConfig):
-                own[name] = with_our_attention(value)
+        own.update(_forward_hooks={}, _forward_pre_hooks={}, _compiled_call_impl=None)
         if indices is not None and isinstance(index := own.get("layer_idx"), int):
             if index not in indices:
                 indices.append(index)
