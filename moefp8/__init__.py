@@ -3,10 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from moefp8.core.activation import Activation
+from moefp8.core.mxfp4 import MXFP4Tensor
 from moefp8.core.tensors import FP8Tensor
-from moefp8.layers import ExpertParallel, FP8Experts, FP8Linear, FP8MoE, Router
+from moefp8.layers import ExpertParallel, FP4Experts, FP8Experts, FP8Linear, FP8MoE, Router
 from moefp8.matmul import gemm, grouped_gemm, masked_gemm
-from moefp8.quant import quantize, quantize_weight
+from moefp8.quant import quantize, quantize_mxfp4, quantize_weight
 from moefp8.routing import route
 
 if TYPE_CHECKING:
@@ -22,12 +24,15 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Activation",
     "ExpertParallel",
+    "FP4Experts",
     "FP8Experts",
     "FP8ExpertsConfig",
     "FP8Linear",
     "FP8MoE",
     "FP8Tensor",
+    "MXFP4Tensor",
     "Router",
     "convert",
     "from_pretrained",
@@ -36,6 +41,7 @@ __all__ = [
     "masked_gemm",
     "optimize",
     "quantize",
+    "quantize_mxfp4",
     "quantize_weight",
     "replace_experts",
     "replace_routers",

@@ -1,20 +1,23 @@
 """The operations on checked arguments: each runs its kernels or its PyTorch twin.
 
-They are registered with `torch.library` for `torch.compile`. Eager calls skip the dispatcher,
-which would cost more host time than the launches.
+They are registered with `torch.library` for `torch.compile` and other tracers. Eager calls skip the
+dispatcher, which would cost more host time than the launches.
 
 `batch_invariant` only concerns the twins: the kernels always give a row the same bits.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from moefp8 import kernels, reference
-from moefp8.core.experts import Experts
+from moefp8.core.activation import Activation
+from moefp8.core.experts import Experts, Norm
+from moefp8.core.mxfp4 import MXFP4Tensor
 from moefp8.core.routing import RoutingRule
 from moefp8.core.tensors import FP8Tensor
 
@@ -22,7 +25,14 @@ R = TypeVar("R")
 
 
 def _is_traced(tensor: Tensor) -> bool:
-    return torch.compiler.is_compiling()
+    """Whether someone must see the operation as a whole, or there are no values to run it on."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or tensor.is_meta
+        or is_in_torch_dispatch_mode()
+        or torch._C._is_tracing()
+    )
 
 
 def _operation(
@@ -122,30 +132,94 @@ def masked_gemm(
 
 
 def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
-    if _is_traced(logits):
-        return _route(logits, bias, *rule)
-    return (kernels.route if kernels.run_on(logits.device) else reference.route)(logits, bias, rule)
+    return _route(logits, bias, *rule) if _is_traced(logits) else _run_route(logits, bias, rule)
 
 
-def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
-    if _is_traced(x):
-        return _experts(x, ids, gates, *layer.gate_up, *layer.down, layer.batch_invariant)
-    path = kernels.experts if kernels.run_on(x.device) else reference.experts
-    return path(x, ids, gates, layer)
+def experts(
+    x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, out: Tensor | None = None
+) -> Tensor:
+    """The activation must be fusable. `out` may be x itself."""
+    if not _is_traced(x):
+        return _run_experts(x, ids, gates, layer, out)
+    y = _experts(x, ids, gates, *_weights(layer), *_extras(layer))
+    return y if out is None else out.copy_(y)
 
 
 def routed_experts(
     x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
 ) -> Tensor:
     if _is_traced(x):
-        weights = *layer.gate_up, *layer.down, layer.batch_invariant
-        return _routed_experts(x, *weights, logits, bias, *rule)
+        return _routed_experts(x, *_weights(layer), logits, bias, *rule, *_extras(layer))
+    return _run_routed_experts(x, logits, bias, rule, layer)
+
+
+def _run_route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
+    return (kernels.route if kernels.run_on(logits.device) else reference.route)(logits, bias, rule)
+
+
+def _run_experts(
+    x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, out: Tensor | None = None
+) -> Tensor:
+    if kernels.run_on(x.device):
+        return kernels.experts(x, ids, gates, layer, out=out)
+    y = reference.experts(x, ids, gates, layer)
+    return y if out is None else out.copy_(y)
+
+
+def _run_routed_experts(
+    x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
+) -> Tensor:
     if kernels.run_on(x.device):
         return kernels.routed_experts(x, logits, bias, rule, layer)
-    return experts(x, *route(logits, bias, rule), layer)
+    return _run_experts(x, *reference.route(logits, bias, rule), layer)
 
 
 # `torch.library` takes no records, so here, and only here, they are spelt out.
+
+
+def _weights(layer: Experts) -> tuple:
+    return *layer.gate_up, *layer.down, layer.batch_invariant
+
+
+def _extras(layer: Experts) -> tuple:
+    """What a layer may have beyond plain SwiGLU."""
+    a: Any = layer.activation
+    curve: tuple = None, None
+    if a is not None:
+        numbers = a.limit, a.alpha, a.up_offset, a.gated, a.limit_after, a.gate_cap, a.up_cap
+        curve = a.function, [float(number or 0) for number in numbers]
+    return layer.gate_up_bias, layer.down_bias, *(layer.norm or (None, 0.0, False)), *curve
+
+
+@functools.cache
+def _activation(function: str, *numbers: float) -> Activation:
+    limit, alpha, up_offset, gated, limit_after, gate_cap, up_cap = numbers
+    return Activation(
+        function,
+        limit=limit or None,
+        alpha=alpha,
+        up_offset=up_offset,
+        gated=bool(gated),
+        limit_after=bool(limit_after),
+        gate_cap=gate_cap or None,
+        up_cap=up_cap or None,
+    )
+
+
+def _layer(weights: tuple, extras: tuple) -> Experts:
+    """The record that `_weights` and `_extras` came from."""
+    gate_up, gate_up_scale, down, down_scale, batch_invariant = weights
+    gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers = extras
+    kind = MXFP4Tensor if down.dtype == torch.uint8 else FP8Tensor
+    return Experts(
+        kind(gate_up, gate_up_scale),
+        kind(down, down_scale),
+        None if function is None else _activation(function, *numbers),
+        gate_up_bias,
+        down_bias,
+        batch_invariant,
+        None if norm_weight is None else Norm(norm_weight, norm_eps, norm_first),
+    )
 
 
 @torch.library.custom_op("moefp8::route", mutates_args=())
@@ -161,7 +235,7 @@ def _route(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     rule = RoutingRule(top_k, scoring, groups, top_groups, group_score, normalize, scale)
-    return route(logits, bias, rule)
+    return _run_route(logits, bias, rule)
 
 
 @torch.library.custom_op("moefp8::experts", mutates_args=())
@@ -174,9 +248,17 @@ def _experts(
     down: Tensor,
     down_scale: Tensor,
     batch_invariant: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 0.0,
+    norm_first: bool = False,
+    function: str | None = None,
+    numbers: Sequence[float] | None = None,
 ) -> Tensor:
-    weights = FP8Tensor(gate_up, gate_up_scale), FP8Tensor(down, down_scale)
-    return experts(x, ids, gates, Experts(*weights, batch_invariant=batch_invariant))
+    weights = gate_up, gate_up_scale, down, down_scale, batch_invariant
+    extras = gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers
+    return _run_experts(x, ids, gates, _layer(weights, extras))
 
 
 @torch.library.custom_op("moefp8::routed_experts", mutates_args=())
@@ -196,10 +278,18 @@ def _routed_experts(
     group_score: str,
     normalize: bool,
     scale: float,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 0.0,
+    norm_first: bool = False,
+    function: str | None = None,
+    numbers: Sequence[float] | None = None,
 ) -> Tensor:
     rule = RoutingRule(top_k, scoring, groups, top_groups, group_score, normalize, scale)
-    weights = FP8Tensor(gate_up, gate_up_scale), FP8Tensor(down, down_scale)
-    return routed_experts(x, logits, bias, rule, Experts(*weights, batch_invariant=batch_invariant))
+    weights = gate_up, gate_up_scale, down, down_scale, batch_invariant
+    extras = gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers
+    return _run_routed_experts(x, logits, bias, rule, _layer(weights, extras))
 
 
 _route.register_fake(_routing_like)

@@ -22,9 +22,10 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Return int32 ids and float32 gates [..., top_k] for logits [..., E], best expert first.
 
-    Scores are the "softmax" or "sigmoid" of the logits, in float32. `bias` [E] moves the choice
-    only: gates come from the unbiased scores. With `groups`, only the experts of the `top_groups`
-    best groups can be chosen; a group scores the sum of its two best ("top2") or its best ("max").
+    Scores are the "softmax", "sigmoid" or "sqrt_softplus" of the logits, in float32.
+    `bias` [E] moves the choice only: gates come from the unbiased scores.
+    With `groups`, only the experts of the `top_groups` best groups can be chosen; a group scores
+    the sum of its two best ("top2") or its best ("max").
     Ties go to the lower id. Gates are divided by their sum if `normalize`, then times `scale`.
     """
     checks.tensor("logits", logits, checks.FLOATS, ("...", "E"))

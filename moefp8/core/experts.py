@@ -5,15 +5,47 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from moefp8.core.activation import Activation
+from moefp8.core.mxfp4 import MXFP4Tensor
 from moefp8.core.tensors import FP8Tensor
 
 GateFunction = Callable[[Tensor, Tensor], Tensor]  # of gate and up
+Weight = FP8Tensor | MXFP4Tensor
+
+
+class Norm(NamedTuple):
+    """An RMS norm of an expert's result y: `rms(y) * weight`, or `rms(y * (1 + weight))`."""
+
+    weight: Tensor  # [E, H], or [H] for all experts
+    eps: float
+    first: bool  # the second of those
 
 
 class Experts(NamedTuple):
-    gate_up: FP8Tensor  # [E, 2I, H], gate rows first
-    down: FP8Tensor  # [E, H, I]
+    gate_up: Weight  # [E, 2I, H], gate rows first; without a gate, [E, I, H]
+    down: Weight  # [E, H, I], in the same format
     activation: GateFunction | None = None  # None is plain SwiGLU
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     batch_invariant: bool = False  # for the twins: the kernels always give a row the same bits
+    norm: Norm | None = None
+
+    @property
+    def parts(self) -> int:
+        """The matrices that `gate_up` has for each expert."""
+        return parts_of(self.activation)
+
+    @property
+    def packed(self) -> bool:
+        """Whether the weights are in MXFP4."""
+        return isinstance(self.down, MXFP4Tensor)
+
+
+def parts_of(activation: GateFunction | None) -> int:
+    """Any callable may say that it has no gate. It is then given up for both arguments."""
+    return 2 if getattr(activation, "gated", True) else 1
+
+
+def is_fusable(activation: GateFunction | None) -> bool:
+    """A subclass may compute anything."""
+    return activation is None or type(activation) is Activation

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from moefp8.core import checks
 
+SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
+
 
 class RoutingRule(NamedTuple):
     """The options of `moefp8.route`, which explains them."""
@@ -20,7 +22,7 @@ class RoutingRule(NamedTuple):
 
     def check(self, logits: Tensor, bias: Tensor | None) -> None:
         experts = logits.shape[-1]
-        checks.choice("scoring", self.scoring, ("softmax", "sigmoid"))
+        checks.choice("scoring", self.scoring, SCORINGS)
         checks.choice("group_score", self.group_score, ("top2", "max"))
         checks.integer("groups", self.groups, 1)
         if experts % self.groups:

@@ -6,12 +6,19 @@ from moefp8.kernels.masked import masked_gemm
 from moefp8.kernels.product import gemm
 from moefp8.kernels.rowwise import quantize, route
 from moefp8.kernels.runtime.cache import cache_dir, precompile
-from moefp8.kernels.runtime.memory import addressable, empty_quantized
-from moefp8.kernels.runtime.support import run_on, why_not
-from moefp8.kernels.tuning.catalogue import all_specs, expert_specs, linear_specs, router_specs
+from moefp8.kernels.runtime.memory import addressable, addressable_weight, empty_quantized
+from moefp8.kernels.runtime.support import reads_mxfp4, run_on, why_not
+from moefp8.kernels.tuning.catalogue import (
+    all_specs,
+    expert_specs,
+    layer_specs,
+    linear_specs,
+    router_specs,
+)
 
 __all__ = [
     "addressable",
+    "addressable_weight",
     "all_specs",
     "cache_dir",
     "empty_quantized",
@@ -20,10 +27,12 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "labelled_gemm",
+    "layer_specs",
     "linear_specs",
     "masked_gemm",
     "precompile",
     "quantize",
+    "reads_mxfp4",
     "route",
     "routed_experts",
     "router_specs",

@@ -1,6 +1,6 @@
 """The fused expert layer.
 
-    quantise and sort -> gate/up GEMM + SwiGLU + requantise -> down GEMM -> weighted sum
+    quantise and sort -> gate/up GEMM + activation + requantise -> down GEMM -> weighted sum
 
 Each token is quantised once, and the gate/up GEMM gathers its rows. Every kernel starts
 while the one before it is still running, and waits on the device for what it needs.
@@ -22,6 +22,7 @@ from moefp8.kernels import first_use
 from moefp8.kernels.config.arguments import (
     CONTIGUOUS,
     Combine,
+    Finish,
     Matrix,
     Problem,
     Routing,
@@ -33,16 +34,19 @@ from moefp8.kernels.config.spec import (
     SMALL_BLOCK,
     VECTOR,
     WARP,
+    ActivateSpec,
     CombineSpec,
     CountSpec,
     Float,
     QuantizeSpec,
     Spec,
 )
-from moefp8.kernels.rowwise import NO_ROUTING, NO_SORT, route, routing_job
+from moefp8.kernels.extras import NO_EXTRAS, Extras, extras_of
+from moefp8.kernels.rowwise import NO_ROUTING, route, routing_job
 from moefp8.kernels.runtime import cache, launch, memory, support
 from moefp8.kernels.runtime.cache import Kernel
 from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.form import PLAIN, Form, form_of
 from moefp8.kernels.tuning.heuristics import Choice
 
 SCRATCH_LIMIT = 9 * 2**28  # bytes; longer batches run in chunks
@@ -70,7 +74,7 @@ class Scratch(NamedTuple):
     position: int
     x: int  # FP8 tokens
     x_scales: int  # row-major: a gathered row's scales share cache lines
-    gate_up: int  # float32, only where SwiGLU has a kernel of its own
+    gate_up: int  # float32, only where the activation has a kernel of its own
     h: int  # FP8 activations, sorted by expert
     h_scales: int  # column-major
     y: int  # BF16 expert outputs, sorted by expert
@@ -90,6 +94,7 @@ class Call(NamedTuple):
     scratch: int
     out: int
     routing: Routing
+    extras: Extras
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +102,7 @@ class Plan:
     """All that a call needs and that does not depend on addresses."""
 
     sizes: Sizes
+    form: Form
     dtype: Float
     arch: str
     first: Choice
@@ -136,27 +142,33 @@ def _chunk_tokens(sizes: Sizes, limit: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def _plan(
     sizes: Sizes,
+    form: Form,
     x_type: torch.dtype,
     device: torch.device,
     sms: int,
     choices: tuple[Choice, Choice] | None,
 ) -> Plan:
     arch, loop = support.path(device)
-    first, second = choices or heuristics.choose_layer(*sizes, sms, loop)
+    if form.packed and not support.reads_mxfp4(device):
+        raise RuntimeError(
+            f"the {loop} main loop has no MXFP4 kernel, and these weights were put on {device} "
+            "without being re-encoded as FP8: move the module with .to(), or call its settle()"
+        )
+    first, second = choices or heuristics.choose_layer(*sizes, sms, loop, form)
     first_use.check(second.spec, device)
     slots = sizes.tokens * sizes.top_k
     slices = 1 if slots <= 2 * SLICE else min(MAX_SLICES, ceil_div(slots, SLICE))
     parts = (round_up(size, 256) for size in _scratch(sizes, slices, first.spec.activates))
     *offsets, total = itertools.accumulate(parts, initial=0)
     dtype = launch.FLOAT_NAMES[x_type]
-    return Plan(sizes, dtype, arch, first, second, slices, Scratch(*offsets), total)
+    return Plan(sizes, form, dtype, arch, first, second, slices, Scratch(*offsets), total)
 
 
 def _steps(plan: Plan, call: Call) -> Iterator[tuple[Spec, tuple]]:
     """The layer's launches, in order: each is a Spec and its arguments."""
     at = Scratch._make(call.scratch + offset for offset in plan.offsets)
     tokens, top_k, experts, hidden, inter = plan.sizes
-    slots = tokens * top_k
+    slots, form, extras = tokens * top_k, plan.form, call.extras
     x_row, h_row = blocks(hidden) * SCALE_BLOCK, blocks(inter) * SCALE_BLOCK
     y_row = 2 * round_up(hidden, VECTOR)
     x = Matrix(at.x, x_row, x_row, at.x_scales, 0, 4 * blocks(hidden), 4)
@@ -196,18 +208,21 @@ def _steps(plan: Plan, call: Call) -> Iterator[tuple[Spec, tuple]]:
     if plan.slices > 1:
         yield CountSpec(), (order,)
 
-    rows = Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales)
+    rows = Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales, form.packed)
     quantize = QuantizeSpec(plan.dtype, "route and sort" if call.routing.tokens else "sort")
     yield quantize, (rows, order, call.routing)
 
-    first = plan.first
+    first, activation = plan.first, (extras.curve, extras.gate_up_bias)
     if first.spec.activates:
-        yield first.spec, (problem(first, inter, hidden, second=False), x, call.gate_up, h)
-    else:
-        both = Matrix(at.gate_up, 0, 8 * inter)
-        yield first.spec, (problem(first, 2 * inter, hidden, second=False), x, call.gate_up, both)
-        rows = Rows(slots, inter, slots, at.gate_up, 8 * inter, at.h, h_row, at.h_scales)
-        yield QuantizeSpec("float32", "swiglu"), (rows, NO_SORT, NO_ROUTING)
+        yield first.spec, (problem(first, inter, hidden, False), x, call.gate_up, h, *activation)
+    elif kind := form.epilogue.activation:
+        width = inter if kind == "ungated" else 2 * inter
+        sums = Matrix(at.gate_up, 0, 4 * width)
+        yield first.spec, (problem(first, width, hidden, False), x, call.gate_up, sums)
+        rows = Rows(
+            slots, inter, slots, at.gate_up, 4 * width, at.h, h_row, at.h_scales, form.packed
+        )
+        yield ActivateSpec(kind), (rows, order, *activation)
 
     y = Matrix(at.y, y_row, y_row)
     yield plan.second.spec, (problem(plan.second, hidden, inter, second=True), h, call.down, y)
@@ -222,7 +237,8 @@ def _steps(plan: Plan, call: Call) -> Iterator[tuple[Spec, tuple]]:
         y=at.y,
         out=call.out,
     )
-    yield CombineSpec(plan.dtype), (total,)
+    finish = Finish(call.ids, call.id_bytes, hidden, extras.norm_first, extras.norm_eps)
+    yield CombineSpec(plan.dtype, form.finish), (total, finish, extras.down_bias, extras.norm)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -240,19 +256,33 @@ def _run_chunk(
     gates: Tensor,
     out: Tensor,
     sizes: Sizes,
-    weights: tuple[Matrix, Matrix],
+    layer: Experts,
     choices: tuple[Choice, Choice] | None,
     routing: Routing = NO_ROUTING,
 ) -> None:
-    device = x.device
-    plan = _plan(sizes, x.dtype, device, launch.multiprocessors(device), choices)
+    device, form = x.device, form_of(layer)
+    plan = _plan(sizes, form, x.dtype, device, launch.multiprocessors(device), choices)
+    # Temporaries stay referenced until the launch, so that no other thread is given their memory.
     x, ids = memory.addressable(x), ids.contiguous()
     gates = (gates if gates.dtype in launch.FLOAT_CODES else gates.float()).contiguous()
+    gate_up, down = memory.addressable_weight(layer.gate_up), memory.addressable_weight(layer.down)
+    extras, _kept = (NO_EXTRAS, None) if form is PLAIN else extras_of(layer)
     scratch = memory.scratch(plan.scratch_bytes, device)
     tokens = x.data_ptr(), x.stride(0) * x.element_size()
     chosen = ids.data_ptr(), ids.element_size(), gates.data_ptr(), gates.dtype
+    weights = launch.matrix(*gate_up), launch.matrix(*down)
     places = scratch.data_ptr(), out.data_ptr()
-    launch.run(device, _launches(plan, *tokens, *chosen, *weights, *places, routing))
+    launch.run(device, _launches(plan, *tokens, *chosen, *weights, *places, routing, extras))
+
+
+def _can_take(out: Tensor, x: Tensor) -> bool:
+    """Whether the last kernel can write there. Chunks need an `out` that is x, or apart from it."""
+    if out.dtype != x.dtype or x.shape[1] % VECTOR or not out.is_contiguous():
+        return False
+    start, size = out.data_ptr(), out.nbytes
+    last = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    apart = start + size <= x.data_ptr() or x.data_ptr() + last * x.element_size() < start
+    return not start % memory.ALIGNMENT and (apart or (start == x.data_ptr() and x.is_contiguous()))
 
 
 def experts(
@@ -262,27 +292,32 @@ def experts(
     layer: Experts,
     choices: tuple[Choice, Choice] | None = None,
     routing: Routing = NO_ROUTING,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The layer, for x [T, H]. `choices` overrides the heuristic, for tests and sweeps.
 
     With `routing`, which is for a few tokens, the first kernel fills `ids` and `gates` itself.
     """
-    gate_up, down = layer.gate_up, layer.down
-    sizes = Sizes(*ids.shape, *down.data.shape)
+    (tokens, top_k), (count, hidden, width) = ids.shape, layer.down.data.shape
+    sizes = Sizes(tokens, top_k, count, hidden, 2 * width if layer.packed else width)
     if 0 in sizes:
-        return x.new_zeros(x.shape)
-    data = memory.addressable(gate_up.data), memory.addressable(down.data)
-    weights = launch.matrix(data[0], gate_up.scale), launch.matrix(data[1], down.scale)
-    out = x.new_empty((sizes.tokens, round_up(sizes.hidden, VECTOR)))
+        return x.new_zeros(x.shape) if out is None else out.zero_()
+    y = (
+        out
+        if out is not None and _can_take(out, x)
+        else x.new_empty((tokens, round_up(hidden, VECTOR)))
+    )
     step = _chunk_tokens(sizes, SCRATCH_LIMIT)
-    if step == sizes.tokens or routing is not NO_ROUTING:
-        _run_chunk(x, ids, gates, out, sizes, weights, choices, routing)
+    if step == tokens or routing is not NO_ROUTING:
+        _run_chunk(x, ids, gates, y, sizes, layer, choices, routing)
     else:
-        for start in range(0, sizes.tokens, step):
+        for start in range(0, tokens, step):
             part = slice(start, start + step)
-            fewer = sizes._replace(tokens=min(step, sizes.tokens - start))
-            _run_chunk(x[part], ids[part], gates[part], out[part], fewer, weights, choices)
-    return out[:, : sizes.hidden].contiguous() if sizes.hidden % VECTOR else out
+            fewer = sizes._replace(tokens=min(step, tokens - start))
+            _run_chunk(x[part], ids[part], gates[part], y[part], fewer, layer, choices)
+    if out is None:
+        return y[:, :hidden].contiguous() if hidden % VECTOR else y
+    return out if y is out else out.copy_(y[:, :hidden])
 
 
 def routed_experts(

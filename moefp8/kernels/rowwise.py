@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moefp8.core.routing import RoutingRule
+from moefp8.core.routing import SCORINGS, RoutingRule
 from moefp8.kernels.config.arguments import Routing, Rows, Sort
 from moefp8.kernels.config.spec import MAX_EXPERTS, QuantizeSpec, RouteSpec
 from moefp8.kernels.runtime import launch, memory
@@ -57,7 +57,7 @@ def routing_job(
         groups=rule.groups,
         top_groups=rule.top_groups,
         summed=2 if rule.group_score == "top2" else 1,
-        softmax=rule.scoring == "softmax",
+        scoring=SCORINGS.index(rule.scoring),
         normalize=rule.normalize,
         logit_type=launch.FLOAT_CODES[logits.dtype],
         bias_type=0 if bias is None else launch.FLOAT_CODES[bias.dtype],

@@ -1,8 +1,9 @@
 """Modules that hold FP8 weights."""
 
 from moefp8.layers.experts import FP8Experts
+from moefp8.layers.fp4_experts import FP4Experts
 from moefp8.layers.linear import FP8Linear
 from moefp8.layers.moe import FP8MoE, Router
 from moefp8.layers.parallel import ExpertParallel
 
-__all__ = ["ExpertParallel", "FP8Experts", "FP8Linear", "FP8MoE", "Router"]
+__all__ = ["ExpertParallel", "FP4Experts", "FP8Experts", "FP8Linear", "FP8MoE", "Router"]

@@ -10,7 +10,7 @@ from moefp8 import kernels
 from moefp8.core import checks
 from moefp8.reference import FP8
 
-_SAME_WIDTH = {FP8: torch.uint8, torch.float32: torch.int32}
+_SAME_WIDTH = {FP8: torch.uint8, torch.uint8: torch.uint8, torch.float32: torch.int32}
 
 
 def frozen(tensor: Tensor | None) -> Any:

@@ -11,6 +11,7 @@ from moefp8.core.autograd import inference_only
 from moefp8.core.routing import RoutingRule
 from moefp8.layers.base import FP8Module, frozen
 from moefp8.layers.experts import FP8Experts
+from moefp8.layers.fp4_experts import FP4Experts
 from moefp8.routing import route
 
 
@@ -65,17 +66,24 @@ class FP8MoE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         router: Any = self.router
         experts: Any = self.experts
-        if _is_plain(router, Router) and _is_plain(experts, FP8Experts) and experts.is_fused():
+        if (
+            _is_plain(router, Router)
+            and _is_plain(experts, FP8Experts, FP4Experts)
+            and experts.fused
+        ):
             y = _routed(router, experts, x)
         else:
             y = experts(x, *router(x))
         return y if self.shared is None else y + self.shared(x)
 
 
-def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling the module would run nothing but this class's own `forward`."""
-    return type(module) is kind and not (
-        module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+def _is_plain(module: nn.Module, *kinds: type[nn.Module]) -> bool:
+    """Whether calling the module would run nothing but the `forward` of one of these classes."""
+    return type(module) in kinds and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or "forward" in module.__dict__
+        or torch.nn.modules.module._has_any_global_hook()
     )
 
 

@@ -1,4 +1,4 @@
-"""The expert layer from its separate operations, with any activation and biases between them.
+"""The expert layer from its separate operations, with any function between them.
 
 A slot is one of a token's `top_k` choices. Nothing here reads a tensor on the host.
 """
@@ -11,11 +11,11 @@ from torch import Tensor
 from moefp8 import kernels, ops, reference
 from moefp8.core import checks
 from moefp8.core.checks import FP8
-from moefp8.core.experts import Experts
+from moefp8.core.experts import Experts, Weight
 from moefp8.core.tensors import FP8Tensor
 
 # Multiplies a row per slot by the slot's expert, once for each of the given weights.
-Multiply = Callable[[FP8Tensor, Sequence[FP8Tensor], torch.dtype], list[Tensor]]
+Multiply = Callable[[FP8Tensor, Sequence[Weight], torch.dtype], list[Tensor]]
 
 
 def contiguous(layer: Experts, x: FP8Tensor, ids: Tensor, gates: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def contiguous(layer: Experts, x: FP8Tensor, ids: Tensor, gates: Tensor) -> Tens
     every_expert = torch.arange(experts, device=ids.device)
     ends = torch.searchsorted(owner, every_expert, right=True, out_int32=True)
 
-    def multiply(a: FP8Tensor, weights: Sequence[FP8Tensor], dtype: torch.dtype) -> list[Tensor]:
+    def multiply(a: FP8Tensor, weights: Sequence[Weight], dtype: torch.dtype) -> list[Tensor]:
         results = []
         for b in weights:
             out = a.data.new_empty((a.data.shape[0], b.data.shape[1]), dtype=dtype)
@@ -52,7 +52,7 @@ def masked(layer: Experts, x: FP8Tensor, ids: Tensor, gates: Tensor, expected_ro
     spare = experts * tokens  # the row that takes the slots of unknown experts
     place = (owner * tokens + so_far.gather(1, owner) - 1).flatten().clamp_max(spare)
 
-    def multiply(a: FP8Tensor, weights: Sequence[FP8Tensor], dtype: torch.dtype) -> list[Tensor]:
+    def multiply(a: FP8Tensor, weights: Sequence[Weight], dtype: torch.dtype) -> list[Tensor]:
         data, scale = kernels.empty_quantized(a.data[:1].expand(spare + 1, -1))
         data.view(torch.uint8)[place] = a.data.view(torch.uint8)
         scale[place] = a.scale
@@ -76,14 +76,8 @@ def _take(x: FP8Tensor, rows: Tensor) -> FP8Tensor:
 
 def _feed_forward(layer: Experts, slots: FP8Tensor, owner: Tensor, multiply: Multiply) -> Tensor:
     """Each slot through its expert `owner`. The rows that `multiply` skips hold anything."""
-    inter = layer.down.data.shape[2]
-    gate, up = multiply(slots, layer.gate_up.split(2, 1), torch.float32)
-    if layer.gate_up_bias is not None:
-        bias = layer.gate_up_bias[owner]
-        gate, up = gate + bias[:, :inter], up + bias[:, inter:]
-    activation = reference.swiglu if layer.activation is None else layer.activation
-    if layer.batch_invariant and gate.is_cpu:
-        activation = reference.row_by_row(activation)
-    h = checks.tensor("activation's result", activation(gate, up), checks.FLOATS, gate.shape)
+    parts = multiply(slots, layer.gate_up.split(layer.parts, 1), torch.float32)
+    h = reference.activated(layer, parts, owner)
+    checks.tensor("activation's result", h, checks.FLOATS, parts[0].shape)
     (y,) = multiply(FP8Tensor(*ops.quantize(h)), [layer.down], torch.bfloat16)
-    return y if layer.down_bias is None else y + layer.down_bias[owner]
+    return reference.finished(layer, y, owner)

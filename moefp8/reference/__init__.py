@@ -2,7 +2,7 @@
 
 from moefp8.core.checks import FP8
 from moefp8.core.tensors import Pair, dequantize
-from moefp8.reference.layer import experts, row_by_row, swiglu, weighted_sum
+from moefp8.reference.layer import activated, experts, finished, row_by_row, swiglu, weighted_sum
 from moefp8.reference.matmul import (
     LABEL_BLOCK,
     Product,
@@ -12,7 +12,7 @@ from moefp8.reference.matmul import (
     labelled_gemm,
     masked_gemm,
 )
-from moefp8.reference.quant import quantize, quantize_weight
+from moefp8.reference.quant import quantize, quantize_mxfp4, quantize_weight
 from moefp8.reference.routing import route
 
 __all__ = [
@@ -20,14 +20,17 @@ __all__ = [
     "LABEL_BLOCK",
     "Pair",
     "Product",
+    "activated",
     "dequantize",
     "experts",
+    "finished",
     "gemm",
     "grouped_gemm",
     "invariant_gemm",
     "labelled_gemm",
     "masked_gemm",
     "quantize",
+    "quantize_mxfp4",
     "quantize_weight",
     "route",
     "row_by_row",

@@ -21,15 +21,40 @@ def row_by_row(activation: GateFunction) -> GateFunction:
 def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
     """For x [T, H], and ids and gates [T, top_k]."""
     product = invariant_gemm if layer.batch_invariant else gemm
-    activation = row_by_row(swiglu) if layer.batch_invariant else swiglu
     tokens = quantize(x)
     known = (ids >= 0) & (ids < len(layer.down.data))
     rows = x.new_zeros((*ids.shape, x.shape[1]), dtype=torch.bfloat16)
     for e in ids[known].unique().tolist():
         token, slot = torch.where(ids == e)
-        gate, up = (product(tokens.at(token), half) for half in layer.gate_up.at(e).split(2, 0))
-        rows[token, slot] = product(quantize(activation(gate, up)), layer.down.at(e)).bfloat16()
-    return weighted_sum(rows, gates, known).to(x.dtype)
+        parts = [product(tokens.at(token), w) for w in layer.gate_up.at(e).split(layer.parts, 0)]
+        h = quantize(activated(layer, parts, e))
+        rows[token, slot] = product(h, layer.down.at(e)).bfloat16()
+    owner = torch.where(known, ids, 0)
+    return weighted_sum(finished(layer, rows, owner), gates, known).to(x.dtype)
+
+
+def activated(layer: Experts, parts: list[Tensor], owner: Tensor | int) -> Tensor:
+    """From float32 gate and up rows, or up rows alone, of the experts `owner`."""
+    if layer.gate_up_bias is not None:
+        biases = layer.gate_up_bias[owner].chunk(len(parts), -1)
+        parts = [part + bias for part, bias in zip(parts, biases, strict=True)]
+    activation = swiglu if layer.activation is None else layer.activation
+    if layer.batch_invariant and parts[0].is_cpu:
+        activation = row_by_row(activation)
+    return activation(parts[0], parts[-1])
+
+
+def finished(layer: Experts, rows: Tensor, owner: Tensor) -> Tensor:
+    """The down GEMM's BF16 rows [..., H], with the bias and the norm of the experts `owner`."""
+    if layer.down_bias is not None:
+        rows = rows.float() + layer.down_bias[owner]
+    if (norm := layer.norm) is None:
+        return rows
+    weight = (norm.weight if norm.weight.dim() == 1 else norm.weight[owner]).float()
+    rows = rows * (1 + weight) if norm.first else rows.float()
+    # In float64, so that the order of the sum, which may follow the batch, rounds alike.
+    rows = rows * (rows.double().square().mean(-1, keepdim=True) + norm.eps).rsqrt().float()
+    return rows if norm.first else rows * weight
 
 
 def weighted_sum(rows: Tensor, gates: Tensor, known: Tensor) -> Tensor:

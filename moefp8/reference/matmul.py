@@ -5,24 +5,29 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moefp8.core.constants import SCALE_BLOCK
+from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.core.experts import Weight
+from moefp8.core.mxfp4 import MXFP4Tensor
 from moefp8.core.tensors import FP8Tensor, dequantize
 
 LABEL_BLOCK = 128  # rows that share an expert in DeepGEMM's contiguous layout
-Product = Callable[[FP8Tensor, FP8Tensor], Tensor]
+Product = Callable[[FP8Tensor, Weight], Tensor]
 
 
-def gemm(a: FP8Tensor, b: FP8Tensor) -> Tensor:
+def gemm(a: FP8Tensor, b: Weight) -> Tensor:
     with torch.autocast(a.data.device.type, enabled=False):
-        return dequantize(*a) @ dequantize(*b).T
+        return dequantize(*a) @ (b.dequantize() if isinstance(b, MXFP4Tensor) else dequantize(*b)).T
 
 
-def invariant_gemm(a: FP8Tensor, b: FP8Tensor) -> Tensor:
+def invariant_gemm(a: FP8Tensor, b: Weight) -> Tensor:
     """`gemm` in which a row's bits do not depend on the other rows.
 
     A BLAS orders its sums by the shape. A block of FP8 products sums exactly in float64, in any
     order.
     """
+    if isinstance(b, MXFP4Tensor):  # the values carry their scales, which are powers of two
+        values = b.dequantize()
+        b = FP8Tensor(values, values.new_ones(*map(blocks, values.shape)))
     b_scale = b.scale.double().repeat_interleave(SCALE_BLOCK, 0)[: len(b.data)]
     total = b_scale.new_zeros((len(a.data), len(b.data)))
     for block in range(b_scale.shape[1]):

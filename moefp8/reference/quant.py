@@ -1,10 +1,12 @@
 """Quantising."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moefp8.core.checks import FP8
-from moefp8.core.constants import FP8_MAX, MIN_SCALE, SCALE_BLOCK, blocks
+from moefp8.core.constants import E2M1, FP8_MAX, MIN_SCALE, MX_GROUP, SCALE_BLOCK, blocks
+from moefp8.core.mxfp4 import BIAS, MXFP4Tensor, powers
 from moefp8.core.tensors import FP8Tensor, Pair
 
 
@@ -29,3 +31,18 @@ def quantize_weight(w: Tensor) -> FP8Tensor:
     tiled = padded.reshape(blocks(n), SCALE_BLOCK, blocks(k), SCALE_BLOCK)
     data, scale = _quantize_blocks(tiled, (1, 3))
     return FP8Tensor(data.reshape(padded.shape)[:n, :k], scale)
+
+
+def quantize_mxfp4(w: Tensor) -> MXFP4Tensor:
+    """For one finite [N, K] matrix. A group's scale is the least that clips none of its values."""
+    groups = w.float().unflatten(-1, (w.shape[-1] // MX_GROUP, MX_GROUP))
+    largest = groups.abs().amax(-1)
+    fraction, exponent = torch.frexp(largest)  # and 6 is 0.75 * 2^3
+    scale = torch.where(largest > 0, BIAS + exponent - 3 + (fraction > 0.75), 0).clamp_min(0)
+    size = groups.abs() / powers(scale)[..., None]
+    codes = groups.signbit().to(torch.uint8) << 3
+    for code in range(1, len(E2M1)):  # to nearest, and ties to the even code
+        middle = (E2M1[code - 1] + E2M1[code]) / 2
+        codes += size > middle if code % 2 else size >= middle
+    codes = codes.flatten(-2)
+    return MXFP4Tensor(codes[:, ::2] | codes[:, 1::2] << 4, scale.to(torch.uint8))

@@ -1,9 +1,16 @@
 """Routing."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moefp8.core.routing import RoutingRule
+
+_SCORES = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda logits: F.softplus(logits).sqrt(),
+}
 
 
 def _best(values: Tensor, count: int) -> Tensor:
@@ -13,7 +20,7 @@ def _best(values: Tensor, count: int) -> Tensor:
 
 def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
     logits = logits.float().contiguous()  # a CPU's strided loops round differently
-    scores = logits.softmax(-1) if rule.scoring == "softmax" else logits.sigmoid()
+    scores = _SCORES[rule.scoring](logits)
     # NaN ranks with the lowest finite number, and so above the experts of dropped groups.
     lowest = torch.finfo(torch.float32).min
     choice = (scores if bias is None else scores + bias.float()).nan_to_num(nan=lowest)

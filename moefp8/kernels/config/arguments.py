@@ -10,10 +10,13 @@ Long = Annotated[int, 64]  # every other integer has 32 bits
 
 DENSE, CONTIGUOUS, MASKED, LABELLED = range(4)  # GEMM layouts
 BFLOAT16, FLOAT16, FLOAT32 = range(3)  # for small tensors, whose type a kernel takes at run time
+SOFTMAX, SIGMOID, SQRT_SOFTPLUS = range(3)  # in the order of `core.routing.SCORINGS`
+SILU, CAPPED_SILU, GELU, RELU = range(4)  # the families of an activation's function
+NO_LIMIT, LIMIT_BEFORE, LIMIT_AFTER = range(3)  # where it is clamped
 
 
 class Matrix(NamedTuple):
-    """[groups, rows, columns] with contiguous rows, and its scales if it is in FP8."""
+    """[groups, rows, columns] with contiguous rows, and its scales if it is quantised."""
 
     address: Long
     group_stride: Long
@@ -43,6 +46,29 @@ class Problem(NamedTuple):
     id_bytes: int = 0
 
 
+class Vectors(NamedTuple):
+    """A row of floats for each expert, such as a bias. Rows are contiguous, and 16-byte aligned."""
+
+    address: Long = 0  # 0 if there is none
+    stride: Long = 0
+    type: int = 0
+
+
+class Curve(NamedTuple):
+    """An activation. Plain SwiGLU's kernels read none of this."""
+
+    function: int = SILU
+    # With x = gate: SILU's tanh takes c0 * x, and GELU's x * (c0 + c1 * x^2 + c2 * x^4).
+    # RELU is r * (c0 + c1 * r) for r = max(x, 0). CAPPED_SILU has its cap in c1.
+    c0: float = 0.0
+    c1: float = 0.0
+    c2: float = 0.0
+    limited: int = NO_LIMIT
+    limit: float = 0.0
+    up_cap: float = 0.0  # 0 if there is none
+    up_offset: float = 0.0
+
+
 class Rows(NamedTuple):
     """Rows to quantise. Scales are column-major within each group of `group` rows."""
 
@@ -54,6 +80,7 @@ class Rows(NamedTuple):
     data: Long
     data_stride: Long
     scales: Long
+    dealt: int = 0  # each block's channels go in the order in which an MXFP4 GEMM reads them
 
 
 class Sort(NamedTuple):
@@ -83,6 +110,16 @@ class Combine(NamedTuple):
     out: Long
 
 
+class Finish(NamedTuple):
+    """What `Combine` needs beside the rows, for a bias or a norm."""
+
+    ids: Long = 0
+    id_bytes: int = 0
+    hidden: int = 0
+    norm_first: int = 0
+    norm_eps: float = 0.0
+
+
 class Routing(NamedTuple):
     tokens: int
     experts: int
@@ -90,7 +127,7 @@ class Routing(NamedTuple):
     groups: int
     top_groups: int
     summed: int  # how many of its best experts a group's score adds up: 1 or 2
-    softmax: int  # or else sigmoid
+    scoring: int
     normalize: int
     logit_type: int
     bias_type: int

@@ -18,7 +18,8 @@ class Arrivals(NamedTuple):
 
 
 def weight_scale_lanes(spec: GemmSpec) -> int:
-    return 2 * spec.depth
+    """MXFP4's scales come by TMA."""
+    return 0 if spec.packed else 2 * spec.depth
 
 
 def weight_copy_lanes(spec: GemmSpec) -> int:

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 from moefp8.core.constants import SCALE_BLOCK, round_up
 
 Float = Literal["bfloat16", "float16", "float32"]
+# Beyond plain SwiGLU, the function, its clamps and the bias are run-time arguments.
+Activates = Literal["swiglu", "gated", "ungated"]
+Finishes = Literal["nothing", "bias", "norm"]  # a norm's kernel takes a bias too
 Share = Literal["none", "weights", "activations"]
 Loop = Literal["hopper", "portable", "blackwell"]
 
@@ -29,14 +32,15 @@ class Epilogue:
     """What becomes of a tile's float32 sums. An activation's result is requantised to FP8."""
 
     out: Float | Literal["float8"]
-    activation: Literal["swiglu"] | None = None
+    activation: Activates | None = None
 
     def __post_init__(self) -> None:
         if (self.out == "float8") != (self.activation is not None):
             raise ValueError(f"only an activation gives FP8, and it gives nothing else: {self}")
 
 
-BF16, FLOAT32, SWIGLU = Epilogue("bfloat16"), Epilogue("float32"), Epilogue("float8", "swiglu")
+BF16, FLOAT32 = Epilogue("bfloat16"), Epilogue("float32")
+SWIGLU, GATED, UNGATED = ACTIVATIONS = [Epilogue("float8", kind) for kind in get_args(Activates)]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class GemmSpec:
     loop: ClassVar[Loop] = "hopper"
     shared_limit: ClassVar[int] = SHARED_BYTES
     tallest: ClassVar[int] = WIDE
+    packed: ClassVar[bool] = False  # the weights are in MXFP4
 
     tile_m: int  # tokens; under WIDE the operands are swapped, so that tokens take the narrow side
     tile_n: int  # weight rows
@@ -56,8 +61,8 @@ class GemmSpec:
     max_stages: int = 8
 
     def __post_init__(self) -> None:
-        widths = (256,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
-        if self.tile_m not in (8, 16, 32, 64, WIDE) or self.tile_n not in widths:
+        widths = (128,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
+        if self.tile_m not in (8, 16, 32, 64, WIDE) or self.columns not in widths:
             raise ValueError(f"there is no kernel with the tile of {self}")
         if self.depth > 1 and not self.swapped:
             raise ValueError(f"a wide tile has depth 1, got {self}")
@@ -77,7 +82,7 @@ class GemmSpec:
     @cached_property
     def gated(self) -> bool:
         """Whether each column of the result takes a gate row and an up row of the weights."""
-        return self.activates
+        return self.epilogue.activation in ("swiglu", "gated")
 
     @cached_property
     def columns(self) -> int:
@@ -108,11 +113,21 @@ class GemmSpec:
         return 1 if self.tile_n == MMA_ROWS and self.tile_m <= 16 else 2
 
     @property
+    def passes(self) -> int:
+        """Of 64 weight rows, that one warpgroup takes of a swapped tile."""
+        return max(1, self.tile_n // (2 * MMA_ROWS))
+
+    @property
     def group_tokens(self) -> int:
         """Of a swapped tile, those that one warpgroup takes."""
         return self.tile_m // self.math_groups if self.tile_n == MMA_ROWS else self.tile_m
 
     # Shared memory: the stages' operands, the epilogue's buffers, then everything small.
+
+    @property
+    def weight_row_bytes(self) -> int:
+        """For one scale block of K."""
+        return SCALE_BLOCK // 2 if self.packed else SCALE_BLOCK
 
     @property
     def operand_bytes(self) -> int:
@@ -156,10 +171,17 @@ class PortableSpec(GemmSpec):
 
 @dataclass(frozen=True)
 class QuantizeSpec:
-    """Quantise rows, and beside that do one more step of the layer."""
+    """Quantise rows, and beside that sort the layer's slots."""
 
     dtype: Float
-    also: Literal["nothing", "sort", "route and sort", "swiglu"] = "nothing"
+    also: Literal["nothing", "sort", "route and sort"] = "nothing"
+
+
+@dataclass(frozen=True)
+class ActivateSpec:
+    """Activate and quantise a few float32 rows, after a gate/up GEMM that does not."""
+
+    activation: Activates
 
 
 @dataclass(frozen=True)
@@ -172,6 +194,7 @@ class CombineSpec:
     """The weighted sum of each token's expert rows."""
 
     dtype: Float
+    finish: Finishes = "nothing"
 
 
 @dataclass(frozen=True)
@@ -179,4 +202,4 @@ class RouteSpec:
     """Top-k routing."""
 
 
-Spec = GemmSpec | QuantizeSpec | CountSpec | CombineSpec | RouteSpec
+Spec = GemmSpec | QuantizeSpec | ActivateSpec | CountSpec | CombineSpec | RouteSpec

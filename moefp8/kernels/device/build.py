@@ -11,28 +11,43 @@ from cutlass.cute.runtime import make_fake_stream
 from moefp8.kernels.config import arguments
 from moefp8.kernels.config.blackwell_spec import BlackwellSpec
 from moefp8.kernels.config.spec import (
+    ActivateSpec,
     CombineSpec,
     CountSpec,
     GemmSpec,
-    PortableSpec,
     QuantizeSpec,
     RouteSpec,
     Spec,
 )
 from moefp8.kernels.device.gemm import blackwell_kernel, kernel
 from moefp8.kernels.device.isa import ptx
-from moefp8.kernels.device.moe import combine, quantize, route, sort
+from moefp8.kernels.device.moe import activate, combine, normed_combine, quantize, route, sort
 
-_LAUNCHERS: dict[type, tuple[Any, ...]] = {
-    GemmSpec: (kernel.launch, arguments.Problem, *[arguments.Matrix] * 3),
-    PortableSpec: (kernel.launch, arguments.Problem, *[arguments.Matrix] * 3),
-    BlackwellSpec: (blackwell_kernel.launch, arguments.Problem, *[arguments.Matrix] * 3),
-    QuantizeSpec: (quantize.launch, arguments.Rows, arguments.Sort, arguments.Routing),
-    CountSpec: (sort.launch, arguments.Sort),
-    CombineSpec: (combine.launch, arguments.Combine),
-    RouteSpec: (route.launch, arguments.Routing),
-}
+_PRODUCT = arguments.Problem, *[arguments.Matrix] * 3
+_ACTIVATION = arguments.Curve, arguments.Vectors
+_SUM = arguments.Combine, arguments.Finish, *[arguments.Vectors] * 2
 _TRACED = {int: Int32, arguments.Long: Int64, float: Float32}
+
+
+def _launcher(spec: Spec) -> tuple[Any, ...]:
+    """The function that launches a kernel, and then the records that it takes."""
+    match spec:
+        case BlackwellSpec():
+            return blackwell_kernel.launch, *_PRODUCT
+        case GemmSpec(activates=True):
+            return kernel.launch_activating, *_PRODUCT, *_ACTIVATION
+        case GemmSpec():
+            return kernel.launch, *_PRODUCT
+        case QuantizeSpec():
+            return quantize.launch, arguments.Rows, arguments.Sort, arguments.Routing
+        case ActivateSpec():
+            return activate.launch, arguments.Rows, arguments.Sort, *_ACTIVATION
+        case CountSpec():
+            return sort.launch, arguments.Sort
+        case CombineSpec():
+            return (normed_combine if spec.finish == "norm" else combine).launch, *_SUM
+        case RouteSpec():
+            return route.launch, arguments.Routing
 
 
 def versions() -> tuple[str, int]:
@@ -47,7 +62,7 @@ def _placeholder(record: type) -> Any:
 
 def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = False) -> None:
     """Write the object file, and on request the PTX and the cubin beside it."""
-    launcher, *records = _LAUNCHERS[type(spec)]
+    launcher, *records = _launcher(spec)
     stream = make_fake_stream(use_tvm_ffi_env_stream=False)
     options = f"--enable-tvm-ffi --gpu-arch {arch}"
     if not cutlass.__version__.startswith("4.8."):  # which has no other `//` and `%`, nor the flag

@@ -72,8 +72,10 @@ def matrix(data: Tensor, scale: Tensor | None = None) -> Matrix:
     place = (data.data_ptr(), strides[0] * size, strides[-2] * size)
     if scale is None:
         return Matrix(*place)
-    strides = scale.stride()
-    return Matrix(*place, scale.data_ptr(), strides[0] * 4, strides[-2] * 4, strides[-1] * 4)
+    size, strides = scale.element_size(), scale.stride()
+    return Matrix(
+        *place, scale.data_ptr(), strides[0] * size, strides[-2] * size, strides[-1] * size
+    )
 
 
 def check_index(name: str, what: str, count: int) -> None:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from moefp8.core.constants import blocks, round_up
+from moefp8.core.experts import Weight
+from moefp8.core.mxfp4 import MXFP4Tensor
 
 ALIGNMENT = 16  # bytes: TMA and vector accesses need it of every row's start
 
@@ -30,6 +32,16 @@ def empty_addressable(like: Tensor, dtype: torch.dtype) -> Tensor:
 def addressable(t: Tensor) -> Tensor:
     """t itself if the kernels can address it, or else a copy in padded storage."""
     return t if is_addressable(t) else empty_addressable(t, t.dtype).copy_(t)
+
+
+def addressable_weight(weight: Weight) -> Weight:
+    """The same for weights. TMA brings MXFP4's scales, which for that are column-major."""
+    data, scale = addressable(weight.data), weight.scale
+    if isinstance(weight, MXFP4Tensor):
+        columns = scale.mT
+        if not is_addressable(columns):
+            return MXFP4Tensor(data, addressable(columns).mT)
+    return weight if data is weight.data else type(weight)(data, scale)
 
 
 def empty_quantized(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -80,6 +80,11 @@ def path(device: torch.device) -> Path:
     return Path(arch, loop_for(arch))
 
 
+def reads_mxfp4(device: torch.device) -> bool:
+    """For a device that runs the kernels."""
+    return path(device).loop == "hopper"
+
+
 @functools.cache
 def run_on(device: torch.device) -> bool:
     """Whether this device runs the kernels. An accelerator's slow path is warned of, once."""

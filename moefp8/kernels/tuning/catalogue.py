@@ -1,13 +1,22 @@
 """The kernels that a module can ask for, at any token count: what `precompile` builds."""
 
+import itertools
+from typing import get_args
+
 import torch
 
 from moefp8.core.constants import SCALE_BLOCK
+from moefp8.core.experts import Experts, is_fusable
 from moefp8.kernels.config.spec import (
+    ACTIVATIONS,
+    BF16,
+    GATED,
     SWIGLU,
+    ActivateSpec,
     CombineSpec,
     CountSpec,
     Epilogue,
+    Finishes,
     Float,
     Loop,
     QuantizeSpec,
@@ -15,7 +24,8 @@ from moefp8.kernels.config.spec import (
     Spec,
 )
 from moefp8.kernels.runtime.launch import FLOAT_NAMES
-from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning import heuristics, mxfp4_choice
+from moefp8.kernels.tuning.form import PLAIN, Form, form_of
 
 
 def _plain_gemms(out: Float, loop: Loop) -> list[Spec]:
@@ -23,20 +33,40 @@ def _plain_gemms(out: Float, loop: Loop) -> list[Spec]:
     return [*heuristics.candidates(Epilogue(out), loop=loop), *witnesses]
 
 
+def _form_specs(form: Form, inter: int, dtype: torch.dtype, loop: Loop) -> list[Spec]:
+    name = FLOAT_NAMES[dtype]
+    specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name, form.finish)]
+    if form.packed and loop == "hopper":
+        specs += mxfp4_choice.variants(form.epilogue, True) + mxfp4_choice.variants(BF16, False)
+    else:  # other loops get MXFP4 weights in FP8
+        form = form._replace(packed=False)
+        specs += heuristics.candidates(form.epilogue, True, loop) + _plain_gemms("bfloat16", loop)
+    if (unfused := heuristics.unfused(inter, loop, form)) and form.epilogue.activation:
+        specs += [*unfused, ActivateSpec(form.epilogue.activation)]
+    return specs
+
+
+def _unfused_specs(dtype: torch.dtype, loop: Loop) -> list[Spec]:
+    down = _plain_gemms("bfloat16", loop)
+    return [QuantizeSpec(FLOAT_NAMES[dtype]), *linear_specs(torch.float32, loop), *down]
+
+
+def layer_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
+    """For `experts.as_record()`, which may be on the meta device, on activations of this type."""
+    if not is_fusable(layer.activation):
+        return _unfused_specs(dtype, loop)
+    return _form_specs(form_of(layer), layer.down.data.shape[2], dtype, loop)
+
+
 def expert_specs(
     inter: int, dtype: torch.dtype, fused: bool = True, loop: Loop = "hopper"
 ) -> list[Spec]:
-    """For `FP8Experts` on activations of this type; not `fused` with an activation or biases."""
-    name = FLOAT_NAMES[dtype]
-    down = _plain_gemms("bfloat16", loop)
-    if not fused:
-        return [QuantizeSpec(name), *linear_specs(torch.float32, loop), *down]
-    specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name), *down]
-    specs += heuristics.candidates(SWIGLU, gather=True, loop=loop)
-    if inter % SCALE_BLOCK == 0:
-        specs.append(QuantizeSpec("float32", "swiglu"))
-        specs += [heuristics.unfused(m, loop) for m in heuristics.NARROW]
-    return specs
+    """For `FP8Experts` with plain SwiGLU or, if not `fused`, any gated activation and biases."""
+    if fused:
+        return _form_specs(PLAIN, inter, dtype, loop)
+    forms = Form(GATED), Form(SWIGLU, "bias")
+    others = [spec for form in forms for spec in _form_specs(form, inter, dtype, loop)]
+    return list(dict.fromkeys(_unfused_specs(dtype, loop) + others))
 
 
 def linear_specs(dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
@@ -52,5 +82,7 @@ def router_specs() -> list[Spec]:
 def all_specs(loop: Loop = "hopper") -> list[Spec]:
     specs = router_specs()
     for dtype in FLOAT_NAMES:
-        specs += expert_specs(SCALE_BLOCK, dtype, loop=loop) + linear_specs(dtype, loop)
+        specs += linear_specs(dtype, loop)
+        for form in itertools.product(ACTIVATIONS, get_args(Finishes), (False, True)):
+            specs += _form_specs(Form(*form), SCALE_BLOCK, dtype, loop)
     return list(dict.fromkeys(specs))

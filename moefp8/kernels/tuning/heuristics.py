@@ -11,7 +11,7 @@ from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.kernels.config.spec import (
     BF16,
     FLOAT32,
-    SWIGLU,
+    UNGATED,
     WIDE,
     Epilogue,
     Float,
@@ -20,8 +20,9 @@ from moefp8.kernels.config.spec import (
     PortableSpec,
     Share,
 )
-from moefp8.kernels.tuning import blackwell_choice
+from moefp8.kernels.tuning import blackwell_choice, mxfp4_choice
 from moefp8.kernels.tuning.costs import COSTS, Costs, Shape, estimate
+from moefp8.kernels.tuning.form import PLAIN, Form
 
 NARROW = (8, 16, 32, 64)
 TALL = 1.28  # deviations from the mean: nine experts in ten have fewer rows
@@ -53,16 +54,20 @@ def portable(tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool = False)
 WITNESS = portable(64, 128, FLOAT32)  # to which a Blackwell kernel is held at its first use
 
 
-def unfused(tile_m: int, loop: Loop = "hopper") -> GemmSpec:
+def unfused(inter: int, loop: Loop = "hopper", form: Form = PLAIN) -> list[GemmSpec]:
     """For a gate/up GEMM whose fused tiles would be too few to fill the card."""
-    return (narrow if loop == "hopper" else portable)(tile_m, 64, FLOAT32, gather=True)
+    if form.packed:
+        return [s for s in mxfp4_choice.variants(FLOAT32, gather=True) if s.tile_n == 64]
+    if inter % SCALE_BLOCK:  # then gate and up are not one matrix with one grid of scales
+        return []
+    return [(narrow if loop == "hopper" else portable)(m, 64, FLOAT32, gather=True) for m in NARROW]
 
 
 @functools.cache
 def _tiles(epilogue: Epilogue, gather: bool, loop: Loop) -> tuple[GemmSpec, ...]:
     if loop == "blackwell" and not gather:
         return tuple(blackwell_choice.variants(epilogue))
-    widths = (256,) if epilogue.activation else (64, 128, 256)
+    widths = (128,) if epilogue == UNGATED else (256,) if epilogue.activation else (64, 128, 256)
     if loop != "hopper":
         return tuple(portable(m, n, epilogue, gather) for m in NARROW for n in widths)
     shares: tuple[Share, ...] = ("none", "weights")
@@ -94,10 +99,13 @@ def _fastest(specs: list[GemmSpec], shape: Shape, sms: int, costs: Costs = COSTS
     ways = [(spec, False) for spec in specs]
     ways += [(spec, True) for spec in specs if shape.experts > 1 and not spec.swapped]
     spec, counted = min(ways, key=lambda way: estimate(way[0], shape, sms, costs, way[1]))
+    return Choice(spec, sms - sms % spec.cluster, counted, _streams(spec, shape))
+
+
+def _streams(spec: GemmSpec, shape: Shape) -> bool:
     small = shape.rows * shape.n * (1 if spec.activates else 2) < SMALL_RESULT
     readers = 2 if spec.share == "weights" else 1
-    streamed = shape.height(TALL) <= spec.tile_m * readers and (small or spec.gather)
-    return Choice(spec, sms - sms % spec.cluster, counted, streamed)
+    return shape.height(TALL) <= spec.tile_m * readers and (small or spec.gather)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -134,13 +142,32 @@ def _choose_routed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool, loo
 
 
 def choose_layer(
-    tokens: int, top_k: int, experts: int, hidden: int, inter: int, sms: int, loop: Loop = "hopper"
+    tokens: int,
+    top_k: int,
+    experts: int,
+    hidden: int,
+    inter: int,
+    sms: int,
+    loop: Loop = "hopper",
+    form: Form = PLAIN,
 ) -> tuple[Choice, Choice]:
     """For the gate/up GEMM and the down GEMM."""
     shape = Shape(experts, tokens * top_k, tokens, inter, hidden)
-    first = _choose_routed(shape, SWIGLU, sms, True, loop)
-    few_rows = first.spec.swapped and shape.height(TALL) <= first.spec.tile_m
+    down = shape._replace(n=hidden, k=inter)
+    if form.packed:
+        first = _choose_packed(shape, form.epilogue, sms, True)
+        second = _choose_packed(down, BF16, sms, False)
+    else:
+        first = _choose_routed(shape, form.epilogue, sms, True, loop)
+        second = _choose_routed(down, BF16, sms, False, loop)
+    few_rows = shape.height(TALL) <= first.spec.tile_m
     few_tiles = shape.active * blocks(inter) < 0.8 * sms
-    if few_rows and few_tiles and inter % SCALE_BLOCK == 0:
-        first = first._replace(spec=unfused(first.spec.tile_m, loop))
-    return first, _choose_routed(shape._replace(n=hidden, k=inter), BF16, sms, False, loop)
+    if few_rows and few_tiles:
+        fitting = (s for s in unfused(inter, loop, form) if s.tile_m == first.spec.tile_m)
+        first = first._replace(spec=next(fitting, first.spec))
+    return first, second
+
+
+def _choose_packed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool) -> Choice:
+    spec = mxfp4_choice.pick(shape, epilogue, gather, sms)
+    return Choice(spec, sms, counted=True, streamed=_streams(spec, shape))

@@ -56,7 +56,7 @@ def blackwell_gemm(
         if cute.arch.block_idx()[0] % spec.cluster == 0:
             scheduler.schedule(spec, problem)
     elif warp == WEIGHT_WARP:
-        load_weights(spec, problem, b, ptx.map_address(b_map))
+        load_weights(spec, problem, b, (ptx.map_address(b_map),))
     else:
         load_tokens(spec, problem, a, ptx.map_address(a_map), warp - FIRST_TOKEN_WARP)
 

@@ -1,4 +1,4 @@
-"""What happens to a finished tile: a plain store, or SwiGLU and requantising.
+"""What happens to a finished tile: a plain store, or an activation and requantising.
 
 No row beyond `tile.rows` is written, because it belongs to the next expert or to the caller.
 """
@@ -9,12 +9,12 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK
-from moefp8.kernels.config.arguments import Matrix, Problem
-from moefp8.kernels.config.spec import MMA_ROWS, SLAB_BYTES, SLABS, WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.config.arguments import FLOAT32, Matrix, Problem
+from moefp8.kernels.config.spec import MMA_ROWS, SLAB_BYTES, SLABS, WARP, WARPGROUP, WIDE, GemmSpec
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.loaders import group_of
 from moefp8.kernels.device.gemm.pipeline import Tile
-from moefp8.kernels.device.isa import numerics, ptx
+from moefp8.kernels.device.isa import activation, e2m1, numerics, ptx
 from moefp8.kernels.device.isa.numerics import SIZE, across_lanes, larger, largest_magnitude
 
 SLAB_ROWS = 16
@@ -26,6 +26,9 @@ class Output(NamedTuple):
     matrix: Matrix
     slab_map: Int64  # the tensor maps of a wide store: for a whole slab, and for one row of it
     row_map: Int64
+    curve: Any = None  # an activation's Curve,
+    bias: Any = None  # its Vectors,
+    n: Any = None  # and its columns
 
 
 class Part(NamedTuple):
@@ -96,14 +99,87 @@ def _scale_address(out: Output, tile: Tile, row: Int32) -> Int64:
     return out.matrix.scales + block + (tile.row + row) * out.matrix.scale_row_stride
 
 
-def wide_swiglu(spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]) -> None:
-    """A pass holds 64 gate columns and their up columns, so two passes hold one scale's worth.
+def _has_bias(spec: GemmSpec) -> bool:
+    """Whether it may have one."""
+    return spec.epilogue.activation in ("gated", "ungated")
+
+
+def _lane(spec: GemmSpec) -> Int32:
+    """Beside a bias, there are no registers to keep a wide tile's addresses from tile to tile."""
+    lane = cute.arch.lane_idx()
+    return ptx.pinned(lane) if _has_bias(spec) and spec.tile_m == WIDE else lane
+
+
+def prefetch_bias(spec: GemmSpec, out: Output, tile: Tile) -> None:
+    """At a tile's start, so that its end does not wait for memory."""
+    if _has_bias(spec):
+        lane, bias = _lane(spec), out.bias
+        column = tile.column + lane % 4 * WARP
+        index = column + lane // 4 * out.n
+        address = bias.address + tile.expert * bias.stride
+        address += index * select_(bias.type == FLOAT32, Int32(4), Int32(2))
+        ptx.prefetch_line(
+            address, (bias.address != 0) & (lane // 4 <= spec.gated) & (column < out.n)
+        )
+
+
+def _bias(out: Output, tile: Tile, half: int, column: Int32) -> Float32:
+    """Of gate or up, at a column of the tile."""
+    row, column = out.bias.address + tile.expert * out.bias.stride, tile.column + column
+    return numerics.load_float(row, half * out.n + column, out.bias.type, column < out.n)
+
+
+@cute.jit
+def _activated(
+    spec: Constexpr[GemmSpec], out: Output, tile: Tile, part: Part, parts: list
+) -> list[Float32]:
+    """From a thread's gate and up values, or its up values alone."""
+    registers = [activation.in_registers(values) for values in parts]
+    if cutlass.const_expr(_has_bias(spec)):  # noqa: SIM102
+        if out.bias.address != 0:
+            _add_bias(spec, out, tile, part, registers)
+    values = [activation.values_of(tensor) for tensor in registers]
+    return activation.activate(spec.epilogue.activation, out.curve, values)
+
+
+def _add_bias(spec: GemmSpec, out: Output, tile: Tile, part: Part, registers: list) -> None:
+    lane = _lane(spec)
+    if spec.swapped:
+        for half, values in enumerate(registers):
+            own = [_bias(out, tile, half, part.warp * 16 + lane // 4 + 8 * r) for r in range(2)]
+            for i in range(cute.size(values)):
+                values[i] = numerics.plus(values[i], own[i // 2 % 2])
+        return
+    # A thread has many columns, so the warp first brings each once, into its idle slab.
+    slab = pipeline.epilogue_memory(spec) + part.warp * SLAB_BYTES
+    places = [
+        (half, c + lane) for half in range(len(registers)) for c in range(0, SCALE_BLOCK, WARP)
+    ]
+    loaded = [_bias(out, tile, *place) for place in places]
+    for (half, column), value in zip(places, loaded, strict=True):
+        ptx.store(slab + (half * SCALE_BLOCK + column) * 4, value)
+    cute.arch.sync_warp()
+    first = slab + (part.first_pass * MMA_ROWS + lane % 4 * 2) * 4
+    for half, values in enumerate(registers):
+        for j in range(0, cute.size(values), 4):
+            own = ptx.load(first + (half * SCALE_BLOCK + 2 * j) * 4, Float32, 2)
+            for i in range(j, j + 4):
+                values[i] = numerics.plus(values[i], own[i % 2])
+    cute.arch.sync_warp()
+
+
+def wide_activation(
+    spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]
+) -> None:
+    """A gated pass holds 64 gate columns and their up columns, so two hold one scale's worth.
 
     The result's rows must be padded to whole scale blocks.
     """
-    lane, half = cute.arch.lane_idx(), MMA_ROWS // 2
-    gates = [i for i in range(len(values)) if i // half % 2 == 0]
-    h = [numerics.swiglu(values[i], values[i + half]) for i in gates]
+    lane, half = _lane(spec), MMA_ROWS // 2
+    parts = [values]
+    if spec.gated:
+        parts = [[v for i, v in enumerate(values) if i // half % 2 == up] for up in range(2)]
+    h = _activated(spec, out, tile, part, parts)
     own_rows = [[v for i, v in enumerate(h) if i // 2 % 2 == r] for r in range(2)]
     magnitudes = [across_lanes(largest_magnitude(row), larger, 1, 2) for row in own_rows]
     memory = pipeline.epilogue_memory(spec)
@@ -135,10 +211,10 @@ def wide_swiglu(spec: GemmSpec, out: Output, tile: Tile, part: Part, values: lis
     cute.arch.sync_warp()
 
 
-def _own_tokens(spec: GemmSpec, part: Part) -> list[tuple[int, Int32]]:
+def _own_tokens(part: Part, tokens: int) -> list[tuple[int, Int32]]:
     """For each token that a thread has of a swapped tile: its first value, and its row."""
     first = part.row + cute.arch.lane_idx() % 4 * 2
-    return [(4 * j + i, 8 * j + i + first) for j in range(spec.group_tokens // 8) for i in range(2)]
+    return [(4 * j + i, 8 * j + i + first) for j in range(tokens // 8) for i in range(2)]
 
 
 def swapped_store(
@@ -148,7 +224,7 @@ def swapped_store(
 
     The result's rows must be padded to whole 8 bytes.
     """
-    lane, size, per_pass = cute.arch.lane_idx(), SIZE[spec.out], spec.group_tokens // 2
+    lane, size, per_pass = cute.arch.lane_idx(), SIZE[spec.out], len(values) // spec.passes
     first = tile.column + part.first_pass * MMA_ROWS + part.warp % 4 * 16
     start = out.matrix.address + group_of(problem, tile) * out.matrix.group_stride
     for i in range(0, len(values), 4):
@@ -175,25 +251,31 @@ def _along_rows(values: list[Float32], dtype: str) -> list[Int32]:
     return [select_(odd, other, low), select_(odd, high, other)]
 
 
-def swapped_swiglu(
+def swapped_activation(
     spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]
 ) -> None:
     """Each of the eight warps has 16 of a token's 128 channels."""
-    warp, lane, half = part.warp, cute.arch.lane_idx(), len(values) // 2
-    h = [numerics.swiglu(values[i], values[i + half]) for i in range(half)]
+    warp, lane, half = part.warp, _lane(spec), len(values) // spec.passes
+    h = _activated(
+        spec, out, tile, part, [values[i : i + half] for i in range(0, len(values), half)]
+    )
+    tokens = 2 * half
     board = pipeline.epilogue_memory(spec)
-    for i, row in _own_tokens(spec, part):
+    for i, row in _own_tokens(part, tokens):
         magnitude = across_lanes(largest_magnitude([h[i], h[i + 2]]), larger, 4, 8, 16)
         ptx.store(board + (row * MATH_WARPS + warp) * 4, magnitude, where=lane < 4)
     _sync_math_warps()
-    start = out.matrix.address + tile.column + warp * 16 + lane // 4
-    for i, row in _own_tokens(spec, part):
+    channel, further = warp * 16 + lane // 4, 8
+    if spec.packed:
+        channel, further = e2m1.dealt(channel), e2m1.dealt(further)
+    start = out.matrix.address + tile.column + channel
+    for i, row in _own_tokens(part, tokens):
         entry = board + row * MATH_WARPS * 4
         magnitudes = ptx.load(entry, Float32, 4) + ptx.load(entry + 16, Float32, 4)
         scale, inverse = numerics.scale_and_inverse(largest_magnitude(magnitudes))
         pair, real = numerics.to_fp8(h[i], h[i + 2], inverse), row < tile.rows
         address = start + (tile.row + row) * out.matrix.row_stride
         ptx.store_low(address, pair, 8, where=real)
-        ptx.store_low(address + 8, pair >> 8, 8, where=real)
+        ptx.store_low(address + further, pair >> 8, 8, where=real)
         ptx.store(_scale_address(out, tile, row), scale, where=real & (warp == 0) & (lane < 4))
     _sync_math_warps()

@@ -1,4 +1,4 @@
-"""The GEMM: persistent and warp-specialised, for every layout and both epilogues."""
+"""The GEMM: persistent and warp-specialised, for every layout and every epilogue."""
 
 from typing import Any, TypeAlias
 
@@ -6,11 +6,20 @@ import cutlass
 from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map as tma
 
+from moefp8.core.constants import MX_GROUP
 from moefp8.kernels.config.arguments import MASKED, Matrix, Problem
-from moefp8.kernels.config.spec import REGISTERS, WARP, WARPGROUP, GemmSpec
-from moefp8.kernels.device.gemm import mainloop, pipeline, scheduler, token_loader, weight_loader
+from moefp8.kernels.config.spec import REGISTERS, WARP, WARPGROUP, WIDE, GemmSpec
+from moefp8.kernels.device.gemm import (
+    mainloop,
+    mxfp4,
+    pipeline,
+    scheduler,
+    token_loader,
+    weight_loader,
+)
 from moefp8.kernels.device.gemm.epilogues import SLAB_ROWS, SLAB_WIDTH, Output
-from moefp8.kernels.device.isa import ptx
+from moefp8.kernels.device.gemm.loaders import token_width
+from moefp8.kernels.device.isa import e2m1, ptx
 from moefp8.kernels.device.isa.numerics import SIZE
 
 Map: TypeAlias = GridConstant[tma.TensorMap]
@@ -25,24 +34,37 @@ def gemm(
     a: Matrix,
     b: Matrix,
     out: Matrix,
+    curve: Any,
+    bias: Any,
     a_map: Map,
     b_map: Map,
     slab_map: Map,
     row_map: Map,
 ) -> None:
-    maps = ptx.map_address(a_map), ptx.map_address(b_map)
+    """MXFP4 stores no slabs, and has the map of its scales in the place of `slab_map`."""
+    maps = ptx.map_address(a_map), ptx.map_address(b_map), ptx.map_address(slab_map)
     if cute.arch.warp_idx() == 1:
         ptx.prefetch_map(maps[1])
         ptx.prefetch_map(maps[0])
-    output = Output(out, ptx.map_address(slab_map), ptx.map_address(row_map))
+        if cutlass.const_expr(spec.packed):
+            ptx.prefetch_map(maps[2])
+            e2m1.write_tables(mxfp4.tables(spec))
+    output = Output(out, maps[2], ptx.map_address(row_map), curve, bias, problem.n)
     _take_roles(spec, problem, a, b, output, maps)
 
 
 @cute.kernel
 def portable_gemm(
-    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Matrix
+    spec: Constexpr[GemmSpec],
+    problem: Problem,
+    a: Matrix,
+    b: Matrix,
+    out: Matrix,
+    curve: Any,
+    bias: Any,
 ) -> None:
-    _take_roles(spec, problem, a, b, Output(out, Int64(0), Int64(0)), (None, None))
+    output = Output(out, Int64(0), Int64(0), curve, bias, problem.n)
+    _take_roles(spec, problem, a, b, output, (None, None, None))
 
 
 @cute.jit
@@ -62,20 +84,20 @@ def _take_roles(
     _sync_cluster(spec)  # no barrier is used, from either block, before it exists
 
     if warp < math_warps:
-        if cutlass.const_expr(not spec.swapped):
+        if cutlass.const_expr(spec.tile_m == WIDE):
             cute.arch.setmaxregister_increase((REGISTERS - producer_registers) // 2)
         if warp == 0:
             weight_loader.prefetch_weights(spec, problem, b)
         mainloop.multiply(spec, problem, out, warp)
     else:
-        if cutlass.const_expr(not spec.swapped):
+        if cutlass.const_expr(spec.tile_m == WIDE):
             cute.arch.setmaxregister_decrease(producer_registers)
         role = warp - math_warps
         if role == 0:
             if cute.arch.block_idx()[0] % spec.cluster == 0:
                 scheduler.schedule(spec, problem)
         elif role == 1:
-            weight_loader.load_weights(spec, problem, b, maps[1])
+            weight_loader.load_weights(spec, problem, b, maps[1:])
         else:
             token_loader.load_tokens(spec, problem, a, maps[0], role - 2)
         if cutlass.const_expr(spec.loop == "portable"):
@@ -94,7 +116,9 @@ def _sync_cluster(spec: GemmSpec) -> None:
         cute.arch.cluster_wait()
 
 
-def _tensor_map(address: Any, size: int, shape: list, strides: list, box: tuple) -> Any:
+def _tensor_map(
+    address: Any, size: int, shape: list, strides: list, box: tuple, swizzle: bool = True
+) -> Any:
     """Axes run from the contiguous one outward."""
     return tma.create_tensor_map_tiled(
         address,
@@ -102,7 +126,7 @@ def _tensor_map(address: Any, size: int, shape: list, strides: list, box: tuple)
         [Int64(extent) for extent in shape],
         [stride // 16 for stride in strides],
         box,
-        swizzle=tma.TensorMapSwizzle.s128b,
+        swizzle=tma.TensorMapSwizzle.s128b if swizzle else tma.TensorMapSwizzle.none,
         l2_promotion=tma.TensorMapL2Promotion.l2_256b,
     )
 
@@ -111,11 +135,20 @@ def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[
     """For a, b, a slab of the result and a row of it. One that goes unused repeats b's."""
     groups = select_(problem.layout == MASKED, problem.experts, Int32(1))
     box = weight_loader.weight_box(spec)
-    shape = [problem.k, problem.n, box[2], problem.experts]
+    shape = [problem.k // 2 if spec.packed else problem.k, problem.n, box[2], problem.experts]
     strides = [b.row_stride, b.row_stride * problem.n, b.group_stride]
-    maps = [_tensor_map(b.address, 1, shape, strides, box)] * 4
+    maps = [_tensor_map(b.address, 1, shape, strides, box, swizzle=not spec.packed)] * 4
+    if spec.packed:  # the scales are column-major
+        shape = [problem.n, box[2], problem.k // MX_GROUP, problem.experts]
+        strides = [Int64(problem.n), b.scale_block_stride, b.scale_group_stride]
+        maps[2] = _tensor_map(
+            b.scales, 1, shape, strides, weight_loader.scale_box(spec), swizzle=False
+        )
     if not spec.gather:
-        shape, strides = [problem.k, problem.m, groups], [a.row_stride, a.group_stride]
+        shape, strides = (
+            [token_width(spec, problem), problem.m, groups],
+            [a.row_stride, a.group_stride],
+        )
         maps[0] = _tensor_map(a.address, 1, shape, strides, token_loader.token_box(spec))
     if not (spec.swapped or spec.activates):
         shape, strides = [problem.n, problem.m, groups], [out.row_stride, out.group_stride]
@@ -125,14 +158,26 @@ def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[
     return maps
 
 
+def launch(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any, stream: Any) -> None:
+    """For an epilogue that only stores."""
+    launch_activating(spec, problem, a, b, out, None, None, stream)
+
+
 @cute.jit
-def launch(
-    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Matrix, stream: Any
+def launch_activating(
+    spec: Constexpr[GemmSpec],
+    problem: Problem,
+    a: Matrix,
+    b: Matrix,
+    out: Matrix,
+    curve: Any,
+    bias: Any,
+    stream: Any,
 ) -> None:
     if cutlass.const_expr(spec.loop == "portable"):
-        kernel = portable_gemm(spec, problem, a, b, out)
+        kernel = portable_gemm(spec, problem, a, b, out, curve, bias)
     else:
-        kernel = gemm(spec, problem, a, b, out, *tensor_maps(spec, problem, a, b, out))
+        kernel = gemm(spec, problem, a, b, out, curve, bias, *tensor_maps(spec, problem, a, b, out))
     kernel.launch(
         grid=(problem.blocks, 1, 1),
         block=((spec.math_groups + 1) * WARPGROUP, 1, 1),

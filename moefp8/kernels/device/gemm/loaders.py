@@ -9,7 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute, select_
 
-from moefp8.core.constants import SCALE_BLOCK, ceil_div
+from moefp8.core.constants import SCALE_BLOCK, ceil_div, round_up
 from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.config.protocol import LOOKAHEAD
 from moefp8.kernels.config.spec import GemmSpec
@@ -20,6 +20,11 @@ from moefp8.kernels.device.isa import ptx
 def steps(spec: GemmSpec, problem: Any) -> Int32:
     """Stages in one tile."""
     return ceil_div(problem.k, SCALE_BLOCK * spec.depth)
+
+
+def token_width(spec: GemmSpec, problem: Any) -> Int32:
+    """The bytes of a token's row. Dealt channels fill whole blocks."""
+    return round_up(problem.k, SCALE_BLOCK) if spec.packed else problem.k
 
 
 def when_to_ask(count: Int32) -> Int32:

@@ -16,12 +16,14 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.config.arguments import Problem
+from moefp8.kernels.config.mxfp4_spec import RUN
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
-from moefp8.kernels.device.gemm import epilogues, pipeline, portable
+from moefp8.kernels.device.gemm import epilogues, mxfp4, pipeline, portable
 from moefp8.kernels.device.gemm.epilogues import Output, Part
 from moefp8.kernels.device.gemm.loaders import steps
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
 from moefp8.kernels.device.isa import mma, ptx
+from moefp8.kernels.device.isa.activation import values_of
 from moefp8.kernels.device.isa.numerics import fma, times
 
 PASS = 128  # weight rows in one pass of a wide tile: a wider scratch would not fit the registers
@@ -34,6 +36,7 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int
     index, phase = Int32(0), Int32(0)
     tile = pipeline.next_tile(spec, index, phase)
     while tile.expert >= 0:
+        epilogues.prefetch_bias(spec, out, tile)
         if cutlass.const_expr(spec.swapped):
             part = _swapped_part(spec, warp)
             index, phase = _swapped_tile(spec, problem, out, tile, part, index, phase)
@@ -50,15 +53,14 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int
             for _step in cutlass.range(steps(spec, problem), unroll=1):
                 stage = pipeline.stage(spec, index)
                 ptx.wait(stage.full, phase)
+                # Lanes leave a wait one by one. Were the stage refilled before the last had looked,
+                # that lane would wait for a phase that has passed.
+                cute.arch.sync_warp()
                 pipeline.release(spec, stage)
                 index, phase = pipeline.advance(spec, index, phase)
         tile = pipeline.next_tile(spec, index, phase)
     if cutlass.const_expr(not spec.swapped):
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores
-
-
-def _values(accumulator: Any) -> list[Float32]:
-    return [accumulator[i] for i in range(cute.size(accumulator))]
 
 
 @cute.jit
@@ -81,9 +83,9 @@ def _wide_tile(
         _wide_step(spec, accumulator, scratch, _moved(spec, first, index), phase)
         index, phase = pipeline.advance(spec, index, phase)
     if cutlass.const_expr(spec.activates):
-        epilogues.wide_swiglu(spec, out, tile, part, _values(accumulator))
+        epilogues.wide_activation(spec, out, tile, part, values_of(accumulator))
     else:
-        epilogues.wide_store(spec, problem, out, tile, part, _values(accumulator))
+        epilogues.wide_store(spec, problem, out, tile, part, values_of(accumulator))
     return index, phase
 
 
@@ -119,7 +121,7 @@ def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, pha
     ptx.wait(stage.full, phase)
     for p in range(passes):
         operands = [(stage.tokens, stage.weights + p * PASS * ROW)]
-        product = mma.start_products(operands, PASS, over=_values(scratch))
+        product = mma.start_products(operands, PASS, over=values_of(scratch))
         if p == 0:
             # The scales are read while the tensor cores work. Without this fence the assembler
             # moves their loads up, and the products' issue then stalls on them.
@@ -150,28 +152,70 @@ def _swapped_tile(
     phase: Int32,
 ) -> tuple[Int32, Int32]:
     """Weights take the MMA's 64 rows, in one or two passes, and tokens take its columns."""
-    passes = max(1, spec.tile_n // (2 * MMA_ROWS))
-    accumulator = cute.make_rmem_tensor(passes * spec.group_tokens // 2, Float32)
+    accumulator = cute.make_rmem_tensor(spec.passes * spec.group_tokens // 2, Float32)
     accumulator.fill(0.0)
-    for _step in cutlass.range(steps(spec, problem), unroll=1):
-        stage = pipeline.stage(spec, index)
-        if cutlass.const_expr(spec.loop == "portable"):
-            portable.step(spec, accumulator, part, stage, phase, tile.rows)
-        else:
-            _swapped_step(spec, accumulator, part, stage, phase)
-        index, phase = pipeline.advance(spec, index, phase)
-    if cutlass.const_expr(spec.activates):
-        epilogues.swapped_swiglu(spec, out, tile, part, _values(accumulator))
-    else:
-        epilogues.swapped_store(spec, problem, out, tile, part, _values(accumulator))
+    run = min(RUN, spec.group_tokens) if spec.packed else spec.group_tokens
+    index, phase = _swapped_steps(spec, problem, accumulator, tile, part, index, phase, run)
+    for first in cutlass.range_constexpr(0, spec.group_tokens, run):
+        if first == 0 or tile.rows > first:
+            _finish_run(spec, problem, out, tile, part, values_of(accumulator), first, run)
     return index, phase
+
+
+@cute.jit
+def _swapped_steps(
+    spec: Constexpr[GemmSpec],
+    problem: Problem,
+    accumulator: Any,
+    tile: Tile,
+    part: Part,
+    index: Int32,
+    phase: Int32,
+    width: Constexpr[int],
+) -> tuple[Int32, Int32]:
+    """With products of this many tokens, or of more if the tile has more."""
+    if width == spec.group_tokens or tile.rows <= width:
+        scratch = cute.make_rmem_tensor(width // 2, Float32)
+        for _step in cutlass.range(steps(spec, problem), unroll=1):
+            stage = pipeline.stage(spec, index)
+            if cutlass.const_expr(spec.loop == "portable"):
+                portable.step(spec, accumulator, part, stage, phase, tile.rows)
+            elif cutlass.const_expr(spec.packed):
+                mxfp4.step(spec, accumulator, scratch, part, stage, phase)
+            else:
+                _swapped_step(spec, accumulator, part, stage, phase)
+            index, phase = pipeline.advance(spec, index, phase)
+    elif cutlass.const_expr(width < spec.group_tokens):
+        wider = width + RUN
+        index, phase = _swapped_steps(spec, problem, accumulator, tile, part, index, phase, wider)
+    return index, phase
+
+
+def _finish_run(
+    spec: GemmSpec,
+    problem: Any,
+    out: Output,
+    tile: Tile,
+    part: Part,
+    values: list,
+    first: int,
+    run: int,
+) -> None:
+    """The epilogue, for `run` of a warpgroup's tokens."""
+    starts = range(first // 2, len(values), spec.group_tokens // 2)
+    values = [value for start in starts for value in values[start : start + run // 2]]
+    part = part._replace(row=part.row + first)
+    if spec.activates:
+        epilogues.swapped_activation(spec, out, tile, part, values)
+    else:
+        epilogues.swapped_store(spec, problem, out, tile, part, values)
 
 
 def _swapped_part(spec: GemmSpec, warp: Int32) -> Part:
     """The warpgroups split the weights, or the tokens if there is only one pass of weights."""
     if spec.tile_n == MMA_ROWS:
         return Part(warp // 4 * spec.group_tokens, Int32(0), warp)
-    return Part(Int32(0), warp // 4 * (spec.tile_n // (2 * MMA_ROWS)), warp)
+    return Part(Int32(0), warp // 4 * spec.passes, warp)
 
 
 def _swapped_step(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, phase: Int32) -> None:

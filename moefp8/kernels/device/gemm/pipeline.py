@@ -66,9 +66,14 @@ def stage(spec: GemmSpec, index: Any) -> Stage:
     weights = ptx.shared_memory() + index * spec.operand_bytes
     notes = epilogue_memory(spec) + spec.epilogue_bytes + index * spec.note_bytes
     end = notes + spec.note_bytes
-    tokens = weights + spec.depth * spec.tile_n * SCALE_BLOCK
+    tokens = weights + spec.depth * spec.tile_n * spec.weight_row_bytes
     weight_scales = notes + spec.depth * spec.tile_m * 4
     return Stage(weights, tokens, notes, weight_scales, end - 32, end - 16, end - 8)
+
+
+def scale_bytes(spec: GemmSpec, own: Stage) -> Int32:
+    """Those of MXFP4 weights, whose rows have 64 bytes and are not swizzled."""
+    return own.tokens + spec.depth * spec.tile_m * SCALE_BLOCK
 
 
 def swizzled(row: Any, chunk: Any) -> Int32:

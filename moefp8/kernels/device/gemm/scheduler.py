@@ -49,6 +49,8 @@ def schedule(spec: Constexpr[GemmSpec], problem: Problem) -> None:
 def _post_tiles(spec: Constexpr[GemmSpec], problem: Problem) -> None:
     if (problem.early == 0) & ((problem.layout != DENSE) | (problem.counter != 0)):
         ptx.wait_for_previous_kernel()
+    elif problem.early != 0:
+        ptx.see_finished_kernels()  # the sizes come from the sort
     item = cute.arch.block_idx()[0] // spec.cluster
     if (problem.layout == DENSE) | (problem.layout == LABELLED):
         _walk_rows(spec, problem, item)

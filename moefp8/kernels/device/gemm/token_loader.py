@@ -16,6 +16,7 @@ from moefp8.kernels.device.gemm.loaders import (
     group_of,
     load_box,
     steps,
+    token_width,
     when_to_ask,
     within_k,
 )
@@ -172,7 +173,7 @@ def _gather(
     per_box = token_box(spec)[1] // stride
     for d in cutlass.range_constexpr(spec.depth):
         k = (step * spec.depth + d) * SCALE_BLOCK + chunk * CHUNK
-        rows_left = select_(k < problem.k, tile.rows - row, Int32(0))
+        rows_left = select_(k < token_width(spec, problem), tile.rows - row, Int32(0))
         target = stage.tokens + (d * spec.tile_m + row) * SCALE_BLOCK + (chunk ^ row) * CHUNK
         column = a.address + k
         for first in cutlass.range_constexpr(0, len(offsets), per_box):

@@ -7,6 +7,7 @@ from cutlass import Constexpr, Int32, Int64, Uint32, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.kernels.config.arguments import Matrix, Problem
+from moefp8.kernels.config.mxfp4_spec import GROUPS
 from moefp8.kernels.config.protocol import weight_copy_lanes, weight_scale_lanes
 from moefp8.kernels.config.spec import MMA_ROWS, WARP, GemmSpec
 from moefp8.kernels.config.tiles import SHARED_WEIGHTS
@@ -19,15 +20,23 @@ PREFETCH = 2048  # bytes for each lane: over the grid, what memory delivers whil
 
 
 def weight_box(spec: GemmSpec) -> tuple[int, ...]:
-    """In [K, row, gate or up, expert]. A SwiGLU box is 64 gate rows and then their 64 up rows."""
+    """In [K, row, gate or up, expert]. A gated box is 64 gate rows and then their 64 up rows."""
     if spec.gated:
-        return SCALE_BLOCK, MMA_ROWS, 2, 1
-    return SCALE_BLOCK, min(spec.tile_n, SCALE_BLOCK), 1, 1
+        return spec.weight_row_bytes, MMA_ROWS, 2, 1
+    return spec.weight_row_bytes, min(spec.tile_n, SCALE_BLOCK), 1, 1
+
+
+def scale_box(spec: GemmSpec) -> tuple[int, ...]:
+    """Of MXFP4's scale bytes, for a box of weights: [row, gate or up, group, expert]."""
+    return *weight_box(spec)[1:3], GROUPS * spec.depth, 1
 
 
 @cute.jit
 def prefetch_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix) -> None:
-    """While the sort still runs, start to bring weights that are sure to be needed into L2."""
+    """While the sort still runs, start to bring weights that are sure to be needed into L2.
+
+    The ids are read without a wait. A stale one would only cost a useless prefetch.
+    """
     if problem.sure_count > 0:
         block = cute.arch.block_idx()[0]
         expert = ptx.load(problem.sure_experts + block % problem.sure_count * problem.id_bytes)
@@ -52,7 +61,7 @@ def _weight_boxes(spec: GemmSpec, tile: Tile, step: Any) -> list[tuple]:
     """Where a stage's boxes start, in the order that they lie in it."""
     _, rows, halves, _ = weight_box(spec)
     return [
-        ((step * spec.depth + d) * SCALE_BLOCK, tile.column + row, Int32(0), tile.expert)
+        ((step * spec.depth + d) * spec.weight_row_bytes, tile.column + row, Int32(0), tile.expert)
         for d in range(spec.depth)
         for row in range(0, spec.tile_n // halves, rows)
     ]
@@ -70,14 +79,21 @@ def _weight_scales(spec: GemmSpec, problem: Any, b: Any, tile: Tile) -> tuple[In
 
 
 def _load_weight_boxes(
-    spec: GemmSpec, b_map: Int64, tile: Tile, stage: Stage, step: Int32, policy: Int64
+    spec: GemmSpec, maps: tuple, tile: Tile, stage: Stage, step: Int32, policy: Int64
 ) -> None:
-    boxes, size = _weight_boxes(spec, tile, step), spec.depth * spec.tile_n * SCALE_BLOCK
+    boxes = _weight_boxes(spec, tile, step)
+    size, scale_size = (spec.depth * spec.tile_n * row for row in (spec.weight_row_bytes, GROUPS))
     ptx.store(stage.tile, *pipeline.words(tile), where=step == 0)
-    ptx.arrive_expecting(stage.full, size)
+    ptx.arrive_expecting(stage.full, size + scale_size * spec.packed)
     for i, at in enumerate(boxes):
         target, shared = stage.weights + i * (size // len(boxes)), tile.shared == SHARED_WEIGHTS
-        load_box(spec, target, stage.full, b_map, at, policy, shared, step + i)
+        load_box(spec, target, stage.full, maps[0], at, policy, shared, step + i)
+    across = len(boxes) // spec.depth
+    for i, (_, row, half, expert) in enumerate(boxes[: across * spec.packed]):
+        target = pipeline.scale_bytes(spec, stage) + i * (scale_size // across)
+        at = row, half, step * (GROUPS * spec.depth), expert
+        # Other tiles need the rest of these lines, so they stay in L2.
+        ptx.tma_load(target, stage.full, maps[1], at, Int64(ptx.EVICT_NORMAL), both=False)
 
 
 def _copy_weights(
@@ -96,7 +112,8 @@ def _copy_weights(
 
 
 @cute.jit
-def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: Any) -> None:
+def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, maps: tuple) -> None:
+    """`maps` are the tensor maps of the weights and, in MXFP4, of their scales."""
     lane = cute.arch.lane_idx()
     copies_scale, copies = lane < weight_scale_lanes(spec), lane < weight_copy_lanes(spec)
     policy = select_(problem.streamed != 0, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL))
@@ -117,11 +134,12 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, b_map: 
                 _copy_weights(spec, problem, b, tile, stage, step)
             else:
                 with cute.arch.elect_one():
-                    _load_weight_boxes(spec, b_map, tile, stage, step, policy)
-            real = has_row & within_k(spec, problem, step, lane // 2)
-            ptx.copy(stage.weight_scales + lane * 4, scales, 4, real, where=copies_scale)
-            scales = ptx.stepped(scales, spec.depth * b.scale_block_stride)
-            ptx.arrive_after_copies(stage.full, copies)
+                    _load_weight_boxes(spec, maps, tile, stage, step, policy)
+            if cutlass.const_expr(not spec.packed):
+                real = has_row & within_k(spec, problem, step, lane // 2)
+                ptx.copy(stage.weight_scales + lane * 4, scales, 4, real, where=copies_scale)
+                scales = ptx.stepped(scales, spec.depth * b.scale_block_stride)
+                ptx.arrive_after_copies(stage.full, copies)
             index, phase = pipeline.advance(spec, index, phase)
         turn += 1
         tile = scheduler.next_tile(spec, problem, turn)

@@ -52,6 +52,24 @@ def start_products(
     return asm("\n".join(lines), *inputs, outputs=[Float32] * total, in_place=len(over))
 
 
+def start_product_of(
+    words: Sequence[Int32], tokens: Int32, n: int, over: Sequence[Float32] = ()
+) -> list[Float32]:
+    """`start_products` for one product, whose [64, 128] operand is in 16 words of each thread."""
+    size = n // 2
+    lines = ["{ .reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
+    for step in range(128 // MMA_DEPTH):
+        lines.append(f"add.s32 low, ${size}, {step * MMA_DEPTH // 16};")
+        lines.append(f"mov.b64 b, {{low, {_SWIZZLED_ROWS}}};")
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 {registers(0, size)}, "
+            f"{registers(size + 1 + 4 * step, 4)}, b, {int(step > 0)}, 1, 1;"
+        )
+    lines.append("wgmma.commit_group.sync.aligned; }")
+    inputs = [tokens, *words, *over]
+    return asm("\n".join(lines), *inputs, outputs=[Float32] * size, in_place=len(over))
+
+
 def finish_products(fragments: list[Float32]) -> list[Float32]:
     outputs = [Float32] * len(fragments)
     return asm(

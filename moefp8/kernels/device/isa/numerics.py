@@ -7,7 +7,7 @@ from cutlass import Float32, Int32, Int64, cute, select_
 
 from moefp8.core.constants import FP8_MAX, MIN_SCALE
 from moefp8.kernels.config.arguments import BFLOAT16, FLOAT32
-from moefp8.kernels.config.spec import WARP
+from moefp8.kernels.config.spec import VECTOR, WARP
 from moefp8.kernels.device.isa.ptx import asm, load
 
 SIZE = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -31,6 +31,22 @@ def larger(a: Float32, b: Any) -> Float32:
     return _float("max.NaN.f32 $0, $1, $2;", a, Float32(b))
 
 
+def smaller(a: Float32, b: Any) -> Float32:
+    return _float("min.NaN.f32 $0, $1, $2;", a, Float32(b))
+
+
+def plus(a: Float32, b: Any) -> Float32:
+    return _float("add.rn.f32 $0, $1, $2;", a, Float32(b))
+
+
+def tanh(value: Float32) -> Float32:
+    return _float("tanh.approx.f32 $0, $1;", value)
+
+
+def reciprocal(value: Float32) -> Float32:
+    return _float("rcp.rn.f32 $0, $1;", value)
+
+
 def largest_magnitude(values: Sequence[Float32]) -> Float32:
     if len(values) == 1:
         return _float("abs.f32 $0, $1;", values[0])
@@ -41,12 +57,12 @@ def largest_magnitude(values: Sequence[Float32]) -> Float32:
 def swiglu(gate: Float32, up: Float32) -> Float32:
     """silu(g) = g/2 * (1 + tanh(g/2)), which takes one special-function instruction, not two."""
     half = times(gate, 0.5)
-    return times(fma(half, _float("tanh.approx.f32 $0, $1;", half), half), up)
+    return times(fma(half, tanh(half), half), up)
 
 
 def scale_and_inverse(magnitude: Float32) -> tuple[Float32, Float32]:
     scale = larger(times(magnitude, 1 / FP8_MAX), MIN_SCALE)
-    return scale, _float("rcp.rn.f32 $0, $1;", scale)
+    return scale, reciprocal(scale)
 
 
 def to_fp8(low: Float32, high: Float32, inverse: Float32) -> Int32:
@@ -81,6 +97,25 @@ def load_float(address: Int64, index: Any, kind: Int32, where: Any) -> Float32:
     half = asm("ld.global.u16 $0, [$1];", at, outputs=[Int32], where=where & (kind != FLOAT32))
     narrow = select_(kind == BFLOAT16, unpack([half], "bfloat16")[0], unpack([half], "float16")[0])
     return select_(wide, word, narrow)
+
+
+def vector_words(address: Int64, left: Int32, dtype: str) -> list[Int32]:
+    """Eight values' worth, of a row that has `left` more and is padded to whole 16 bytes."""
+    step = 16 // SIZE[dtype]
+    parts = range(VECTOR // step)
+    return [w for i in parts for w in load(address + 16 * i, count=4, where=i * step < left)]
+
+
+def load_vector(vectors: Any, expert: Int32, column: Int32, left: Int32) -> list[Float32]:
+    """Eight values of `Vectors`, whose type is known only at run time. Zeros beyond `left`."""
+    wide, row = vectors.type == FLOAT32, vectors.address + expert * vectors.stride
+    left = select_(vectors.address != 0, left, Int32(0))
+    address = row + column * select_(wide, Int32(4), Int32(2))
+    words = load(address, count=4, where=left > 0)
+    words += load(address + 16, count=4, where=wide & (left > 4))
+    choices = zip(*(unpack(words, dtype)[:VECTOR] for dtype in SIZE), strict=True)
+    values = [select_(wide, c, select_(vectors.type == BFLOAT16, a, b)) for a, b, c in choices]
+    return [Float32(select_(i < left, value, Float32(0))) for i, value in enumerate(values)]
 
 
 def across_lanes(value: Any, merge: Callable[[Any, Any], Any], *distances: int) -> Any:

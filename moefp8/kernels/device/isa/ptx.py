@@ -75,6 +75,10 @@ def load(address: Any, kind: type = Int32, count: int = 1, where: Any = None) ->
     return asm(text, address, outputs=[kind] * count, where=where)
 
 
+def load_byte(address: Int32) -> Int32:
+    return asm("ld.shared.u8 $0, [$1];", address, outputs=[Int32])
+
+
 def store(address: Any, *words: Any, where: Any = None) -> None:
     text = f"st.{_access(address, len(words))} [$0], {registers(1, len(words))};"
     asm(text, address, *words, where=where)
@@ -133,6 +137,16 @@ def transposed(word: Int32) -> Int32:
 def wait_for_previous_kernel() -> None:
     if not is_ada():
         cute.arch.griddepcontrol_wait()
+
+
+def see_finished_kernels() -> None:
+    """Before reading, with no `wait_for_previous_kernel`, what an even earlier kernel wrote.
+
+    That kernel had ended, and its writes were in L2, before this one was let start. But only the
+    wait promises to drop what this multiprocessor's L1 holds of the same addresses, as this does.
+    """
+    if not is_ada():
+        asm("fence.acquire.gpu;")
 
 
 def start_next_kernel() -> None:

@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 
 from moefp8.core.constants import ceil_div
-from moefp8.kernels.config.arguments import Routing
+from moefp8.kernels.config.arguments import SOFTMAX, SQRT_SOFTPLUS, Routing
 from moefp8.kernels.config.spec import WARP, RouteSpec
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.numerics import across_lanes, larger, load_float
@@ -66,18 +66,27 @@ def _score(job: Routing, token: Int32, scores: Int32, keys: Int32) -> None:
     for first in cutlass.range(0, job.experts, UNROLL * WARP, unroll=1):
         top = larger(top, _fetch(job, token, first + lane, scores, keys))
     total = Float32(0)
-    if job.softmax != 0:
+    if job.scoring == SOFTMAX:
         top = across_lanes(top, larger, *ALL_LANES)
         for e in cutlass.range(lane, job.experts, WARP):
             total += cute.math.exp(ptx.load(scores + e * 4, Float32) - top)
         total = across_lanes(total, operator.add, *ALL_LANES)
     for e in cutlass.range(lane, job.experts, WARP):
-        logit, softmax = ptx.load(scores + e * 4, Float32), job.softmax != 0
+        logit, softmax = ptx.load(scores + e * 4, Float32), job.scoring == SOFTMAX
         power = cute.math.exp(select_(softmax, logit - top, -logit))
-        score = select_(softmax, power, Float32(1)) / select_(softmax, total, 1 + power)
+        score = Float32(select_(softmax, power, Float32(1)) / select_(softmax, total, 1 + power))
+        if job.scoring == SQRT_SOFTPLUS:
+            score = _sqrt_softplus(logit)
         ptx.store(scores + e * 4, score)
         ptx.store(keys + e * 4, _key(_finite(score + ptx.load(keys + e * 4, Float32))))
     cute.arch.sync_warp()
+
+
+def _sqrt_softplus(logit: Float32) -> Float32:
+    """As in PyTorch, softplus is the logit itself above 20."""
+    return cute.math.sqrt(
+        Float32(select_(logit > 20, logit, cute.math.log1p(cute.math.exp(logit))))
+    )
 
 
 def _fetch(job: Any, token: Int32, first: Int32, logits: Int32, biases: Int32) -> Float32:
