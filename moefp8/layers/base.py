@@ -10,6 +10,10 @@ from moefp8 import kernels
 from moefp8.core import checks
 from moefp8.reference import FP8
 
+MERGE_FIRST = (
+    "Merge the adapter into the BF16 model, and then swap its experts: "
+    "moefp8.replace_experts(PeftModel.from_pretrained(bf16_model, adapter).merge_and_unload())"
+)
 _SAME_WIDTH = {FP8: torch.uint8, torch.uint8: torch.uint8, torch.float32: torch.int32}
 
 

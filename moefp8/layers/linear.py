@@ -4,7 +4,7 @@ import math
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moefp8.core import checks
 from moefp8.core.constants import blocks
@@ -14,13 +14,14 @@ from moefp8.quant import quantize, quantize_weight
 from moefp8.reference import FP8
 
 
-class FP8Linear(FP8Module):
+class FP8Linear(FP8Module, nn.Linear):  # PEFT adapts what is an nn.Linear
     """`nn.Linear` with a block-scaled FP8 weight [N, K] and activations quantised on each call."""
 
     exact = ("weight", "weight_scale_inv")
+    compute_dtype = torch.float32  # of PEFT's adapters, which it would otherwise round to FP8
 
     def __init__(self, weight: Tensor, weight_scale: Tensor, bias: Tensor | None = None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         n, k = checks.tensor("weight", weight, (FP8,), ("N", "K")).shape
         scales = (blocks(n), blocks(k))
         checks.tensor("weight_scale", weight_scale, (torch.float32,), scales, weight.device)
