@@ -66,7 +66,7 @@ class RankWeights(Weights):
         """Join the loaded model's experts to those of the other ranks."""
         for name, form in self.forms.items():
             layer = ExpertParallel(model.get_submodule(name), form.experts, form.hidden, self.group)
-            model.set_submodule(name, layer.train(model.training))
+            form.install(model, name, layer.train(model.training))
         if model.can_generate():
             methods.override(model, "generate", _generate)
         for part in model.modules():

@@ -73,7 +73,7 @@ class FP8ExpertsQuantizer(HfQuantizer):
             if not self.supplier:  # transformers casts what it reads to the placeholder's dtype
                 for leaf in WEIGHTS:
                     setattr(layer, leaf, original.get_parameter(leaf))
-            model.set_submodule(name, layer)
+            form.install(model, name, layer)
         for name in self.supplier.linears if self.supplier else ():
             model.set_submodule(name, _linear_placeholder(model.get_submodule(name)))
         for layer in _fp8_modules(model):  # no initialiser may touch them

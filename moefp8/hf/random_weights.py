@@ -30,7 +30,7 @@ def random_model(config: PreTrainedConfig, device: torch.device | str, fp8: bool
         if name in forms:
             random_experts(module, forms[name], device)
             if fp8:
-                model.set_submodule(name, forms[name].build(module))
+                forms[name].install(model, name, forms[name].build(module))
             continue
         module.to_empty(device=device, recurse=False)
         compat.init_weights(model, module)
@@ -46,7 +46,8 @@ def random_model(config: PreTrainedConfig, device: torch.device | str, fp8: bool
 def random_experts(module: nn.Module, form: ExpertsForm, device: torch.device | str) -> None:
     """Give a transformers experts module on the meta device random weights."""
     module.to_empty(device=device).requires_grad_(False)
-    for leaf, weight in module.named_parameters():
+    for name, weight in module.named_parameters():
+        leaf = form.tensors[name].leaf
         inputs = form.matrix_shape(leaf)[1] if leaf in WEIGHTS else 100
-        for expert in weight:
+        for expert in form.stacked(weight):
             expert.normal_(std=inputs**-0.5)

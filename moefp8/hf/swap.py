@@ -56,5 +56,5 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
             remove_hook_from_module(original)
             vars(original).pop("forward", None)  # a cycle, which would keep the float weights alive
             add_hook_to_module(layer, hook)
-        model.set_submodule(name, layer)
+        form.install(model, name, layer)
     return model

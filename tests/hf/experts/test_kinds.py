@@ -1,0 +1,151 @@
+"""One family of each kind of experts. The census takes all of them, but is slow."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from family_census import FP8_COST, calls_of, check_swap, worst_tenth
+from helpers import LAYER_BOUND, random_routing, row_error, same_bits
+from tiny_families import family_model, has_family, saved_family, text_logits
+from tiny_models import expert_layers, tiny_model, typical_error
+
+import moefp8
+from moefp8 import Activation
+from moefp8.hf.experts import find_experts, owner
+
+KINDS = {
+    "deepseek_v4": Activation(limit=10.0),
+    "gpt_oss": Activation(limit=7.0, alpha=1.702, up_offset=1.0),
+    "step3p7": Activation(limit=4.0, limit_after=True),
+    "inkling2": Activation(gate_cap=4.0, up_cap=25.0),
+    "gemma4": Activation("gelu_tanh"),
+    "nemotron_h": Activation("relu2", gated=False),
+    "ergo": Activation("relu2", gated=False),
+    "muse_spark": None,
+    "llama4": None,
+    "dbrx": None,
+}
+PRESENT = [family for family in KINDS if has_family(family)]
+
+
+@pytest.mark.parametrize("family", PRESENT)
+def test_each_kind_is_fused_and_computes_what_the_family_does(family, tmp_path):
+    original = saved_family(family, tmp_path)
+    swapped = moefp8.replace_experts(copy.deepcopy(original))
+    check_swap(original, swapped)
+    layers = [*expert_layers(swapped).values()]
+    assert all(layer.fused for layer in layers)
+    assert layers[-1].activation == KINDS[family]
+
+    forms = find_experts(original)
+    name, form = [*forms.items()][-1]
+    for key, tensor in original.get_submodule(name).state_dict().items():
+        assert owner(forms, f"{name}.{key}") == (name, key)
+        leaf = form.tensors[key].leaf
+        values = layers[-1].get_parameter(leaf)
+        if values.dtype == torch.float8_e4m3fn:
+            values = moefp8.FP8Tensor(values, getattr(layers[-1], f"{leaf}_scale_inv")).dequantize()
+        assert worst_tenth(form.restore(key, values).to(tensor.dtype), tensor) < 0.04
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", PRESENT)
+def test_each_kind_gives_on_the_kernels_what_it_gives_on_a_cpu(family, tmp_path):
+    twin = moefp8.replace_experts(saved_family(family, tmp_path))
+    moefp8.replace_routers(twin, strict=False)
+    model = copy.deepcopy(twin).cuda()
+    with torch.no_grad():
+        for name, ((x, ids, gates), _) in calls_of(model, expert_layers(model)).items():
+            for gain in (1, 8):
+                got = model.get_submodule(name)(x * gain, ids, gates)
+                expected = twin.get_submodule(name)((x * gain).cpu(), ids.cpu(), gates.cpu())
+                assert row_error(got.cpu().flatten(0, -2), expected.flatten(0, -2)) < LAYER_BOUND
+    assert typical_error(text_logits(model).cpu(), text_logits(twin)) < 0.15
+
+
+def test_an_unknown_function_without_a_gate_runs_unfused():
+    original = family_model("nemotron_h", mlp_hidden_act="mish")
+    swapped = moefp8.replace_experts(copy.deepcopy(original))
+    assert not any(layer.fused for layer in expert_layers(swapped).values())
+    check_swap(original, swapped)
+
+
+def test_a_clamp_in_the_forward_alone_is_refused():
+    model = tiny_model("mixtral")
+    experts = model.model.layers[0].mlp.experts
+
+    class Clamped(type(experts)):
+        def forward(self, x, ids, gates):
+            return super().forward(x.clamp(max=100), ids, gates)
+
+    experts.__class__ = Clamped
+    with pytest.raises(ValueError, match="not a weighted sum"):
+        moefp8.replace_experts(model)
+
+
+@pytest.mark.skipif(not has_family("ergo"), reason="this transformers has no experts with a norm")
+def test_another_kind_of_norm_is_refused():
+    model = family_model("ergo")
+    norm = model.get_submodule(next(iter(find_experts(model)))).post_expert_norm
+
+    class Centred(type(norm)):
+        def forward(self, y, ids):
+            return super().forward(y, ids) + 0.1
+
+    norm.__class__ = Centred
+    with pytest.raises(ValueError, match="each with an RMS norm"):
+        moefp8.replace_experts(model)
+
+
+def llama4_block(top_k):
+    model = tiny_model("llama4_text", num_local_experts=4, num_experts_per_tok=top_k, head_dim=64)
+    return model.model.layers[0].feed_forward
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_llama4_runs_only_the_chosen_experts_and_a_copy_runs_its_own(top_k, clone, device):
+    original = llama4_block(top_k).to(device)
+    original.shared_expert.down_proj.weight.zero_()
+    block, rows = moefp8.replace_experts(copy.deepcopy(original)), []
+    other, x = clone(block), torch.randn(2, 20, 256, device=device).bfloat16()
+    other.experts.register_forward_hook(lambda _, args, y: rows.append(y[..., 0].numel()))
+    block.experts.down_proj_scale_inv.zero_()
+    assert worst_tenth(other(x), original(x)) < FP8_COST
+    assert same_bits(other(x)[1], original(x)[1])
+    assert rows == [40 * top_k] * 2
+
+
+def test_a_llama4_block_is_freed_at_once():
+    block = moefp8.replace_experts(llama4_block(1))
+    weight = weakref.ref(block.experts.gate_up_proj)
+    gc.disable()
+    try:
+        del block
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_llama4_block_that_computes_something_else_is_refused():
+    block = llama4_block(1)
+
+    class Doubled(type(block)):
+        def forward(self, x):
+            return super().forward(2 * x)
+
+    block.__class__ = Doubled
+    with pytest.raises(ValueError, match="not a weighted sum"):
+        moefp8.replace_experts(block)
+    assert "forward" not in vars(block)
+
+
+def test_dbrx_experts_take_a_batch_with_flat_routing_in_one_graph():
+    block = moefp8.replace_experts(family_model("dbrx").transformer.blocks[0].ffn)
+    x, (ids, gates) = torch.randn(2, 3, 128).bfloat16(), random_routing(6, 8, 2)
+    expected = block.experts(x.view(6, 128), ids, gates).view(x.shape)
+    compiled = torch.compile(lambda: block.experts(x, ids, gates), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(), expected)
