@@ -1,5 +1,6 @@
 """Whole transformers models with FP8 experts. Only this package imports transformers."""
 
+from moefp8.hf import implementation  # noqa: F401 (it registers itself with transformers)
 from moefp8.hf.conversion import convert
 from moefp8.hf.generation import optimize
 from moefp8.hf.loading import from_pretrained

@@ -17,10 +17,14 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.integrations.accelerate import get_device
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils.hub import convert_file_size_to_int
 
 __all__ = [
+    "ALL_EXPERTS_FUNCTIONS",
+    "ALL_FP8_EXPERTS_FUNCTIONS",
     "Concatenate",
     "ConversionOps",
     "MergeModulelist",
