@@ -145,6 +145,21 @@ def experts(
     return y if out is None else out.copy_(y)
 
 
+def masked_experts(
+    x: FP8Tensor, counts: Tensor, layer: Experts, out: Tensor, expected_rows: int
+) -> None:
+    """The first `counts[e]` rows of x [E, capacity, H] through expert e. `out`'s others are spoilt.
+
+    For a server, which does not trace it: FP8 weights, a fusable activation and no norm.
+    """
+    if kernels.run_on(out.device):
+        kernels.masked_experts(x, counts, layer, out, expected_rows)
+    else:
+        reference.masked_experts(x, counts, layer, out)
+    if layer.down_bias is not None:
+        out += layer.down_bias[:, None]
+
+
 def routed_experts(
     x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
 ) -> Tensor:

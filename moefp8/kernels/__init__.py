@@ -1,8 +1,10 @@
 """The host side of the GPU kernels: choose a Spec, load its kernel, launch it."""
 
+from moefp8.kernels.first_use import preload
 from moefp8.kernels.grouped_contiguous import grouped_gemm, labelled_gemm
 from moefp8.kernels.layer import experts, routed_experts
 from moefp8.kernels.masked import masked_gemm
+from moefp8.kernels.masked_layer import masked_experts
 from moefp8.kernels.product import gemm
 from moefp8.kernels.rowwise import quantize, route
 from moefp8.kernels.runtime.cache import cache_dir, precompile
@@ -13,7 +15,9 @@ from moefp8.kernels.tuning.catalogue import (
     expert_specs,
     layer_specs,
     linear_specs,
+    masked_specs,
     router_specs,
+    served_specs,
 )
 
 __all__ = [
@@ -29,13 +33,17 @@ __all__ = [
     "labelled_gemm",
     "layer_specs",
     "linear_specs",
+    "masked_experts",
     "masked_gemm",
+    "masked_specs",
     "precompile",
+    "preload",
     "quantize",
     "reads_mxfp4",
     "route",
     "routed_experts",
     "router_specs",
     "run_on",
+    "served_specs",
     "why_not",
 ]

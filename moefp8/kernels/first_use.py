@@ -1,6 +1,7 @@
 """The Blackwell loop has not been run on hardware, so each kernel proves itself before its use."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from moefp8.core.checks import FP8
 from moefp8.core.constants import blocks
 from moefp8.core.tensors import FP8Tensor
 from moefp8.kernels.config.arguments import CONTIGUOUS, Problem
-from moefp8.kernels.config.spec import GemmSpec
-from moefp8.kernels.runtime import launch, support
+from moefp8.kernels.config.spec import GemmSpec, Spec
+from moefp8.kernels.runtime import cache, launch, support
 from moefp8.kernels.tuning.heuristics import WITNESS
 
 # Every token tile gets an odd count and a short last tile, in either block's half.
@@ -29,6 +30,14 @@ def check(spec: GemmSpec, device: torch.device) -> None:
     """Raise, now and on every later call, if this is a Blackwell kernel that is wrong here."""
     if spec.loop == "blackwell" and (flaw := flaw_of(spec, device)):
         raise RuntimeError(f"{spec} failed its first-use check on {device}: {flaw}. {ADVICE}")
+
+
+def preload(specs: Iterable[Spec], device: torch.device) -> None:
+    """Do now all that these kernels' first use would: compile, load and check."""
+    for spec in specs:
+        cache.load(spec, support.path(device).arch)
+        if isinstance(spec, GemmSpec):
+            check(spec, device)
 
 
 @functools.cache

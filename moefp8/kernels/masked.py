@@ -23,7 +23,10 @@ def masked_gemm(
     def real_rows() -> Tensor:
         return torch.arange(capacity, device=out.device) < counts[:, None]
 
-    shape = Shape(
-        experts, experts * min(max(1, expected_rows), capacity), capacity, n, k, hinted=True
-    )
+    shape = masked_shape(experts, capacity, expected_rows, n, k)
     multiply(MASKED, a, b, out, shape, choice, counts, real_rows)
+
+
+def masked_shape(experts: int, capacity: int, expected_rows: int, n: int, k: int) -> Shape:
+    rows = experts * min(max(1, expected_rows), capacity)
+    return Shape(experts, rows, capacity, n, k, hinted=True)

@@ -2,7 +2,15 @@
 
 from moefp8.core.checks import FP8
 from moefp8.core.tensors import Pair, dequantize
-from moefp8.reference.layer import activated, experts, finished, row_by_row, swiglu, weighted_sum
+from moefp8.reference.layer import (
+    activated,
+    experts,
+    finished,
+    masked_experts,
+    row_by_row,
+    swiglu,
+    weighted_sum,
+)
 from moefp8.reference.matmul import (
     LABEL_BLOCK,
     Product,
@@ -28,6 +36,7 @@ __all__ = [
     "grouped_gemm",
     "invariant_gemm",
     "labelled_gemm",
+    "masked_experts",
     "masked_gemm",
     "quantize",
     "quantize_mxfp4",

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moefp8.core.experts import Experts, GateFunction
+from moefp8.core.tensors import FP8Tensor
 from moefp8.reference.matmul import gemm, invariant_gemm
 from moefp8.reference.quant import quantize
 
@@ -31,6 +32,18 @@ def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
         rows[token, slot] = product(h, layer.down.at(e)).bfloat16()
     owner = torch.where(known, ids, 0)
     return weighted_sum(finished(layer, rows, owner), gates, known).to(x.dtype)
+
+
+def masked_experts(x: FP8Tensor, counts: Tensor, layer: Experts, out: Tensor) -> None:
+    """Up to the down GEMM, for x [E, capacity, H]."""
+    product, sizes = invariant_gemm if layer.batch_invariant else gemm, counts.tolist()
+    if not all(0 <= size <= out.shape[1] for size in sizes):
+        raise ValueError(f"counts must be from 0 to x's capacity of {out.shape[1]}, got {sizes}")
+    for e, size in enumerate(sizes):
+        if size:
+            tokens = x.at(e).at(slice(size))
+            parts = [product(tokens, w) for w in layer.gate_up.at(e).split(layer.parts, 0)]
+            out[e, :size] = product(quantize(activated(layer, parts, e)), layer.down.at(e))
 
 
 def activated(layer: Experts, parts: list[Tensor], owner: Tensor | int) -> Tensor:

@@ -30,14 +30,17 @@ def everything(loop):
         for spec in chosen
         for share in SHARES
         if spec.loop == "hopper"
+        and not spec.packed
         and spec.out in ("bfloat16", "float8")
         and not (spec.gather and share == "activations")
+        and (spec.gather or not spec.activates)
     ]
     return list(dict.fromkeys(kernels.all_specs(loop) + shared))
 
 
 GEMMS = [spec for spec in everything(_loop_under_test()) if isinstance(spec, GemmSpec)]
-PLAIN = [spec for spec in GEMMS if not spec.gather]
+PLAIN = [spec for spec in GEMMS if not (spec.gather or spec.activates)]
+MASKED = [spec for spec in GEMMS if spec.activates and not spec.gather]
 GATHERING = [spec for spec in GEMMS if spec.gather]
 
 

@@ -69,6 +69,19 @@ def expert_specs(
     return list(dict.fromkeys(_unfused_specs(dtype, loop) + others))
 
 
+def masked_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
+    """For `masked_experts`, with results of this type."""
+    first = heuristics.masked_candidates(form_of(layer), loop)
+    return [*first, *_plain_gemms(FLOAT_NAMES[dtype], loop)]
+
+
+def served_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
+    """For any shard of the layer in a server, which pads it to whole blocks, in either format."""
+    if not is_fusable(layer.activation) or layer.packed or layer.norm:
+        return []
+    return _form_specs(form_of(layer), SCALE_BLOCK, dtype, loop) + masked_specs(layer, dtype, loop)
+
+
 def linear_specs(dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
     """For `FP8Linear`, `quantize` and the GEMMs, with activations and results of this type."""
     return [QuantizeSpec(FLOAT_NAMES[dtype]), *_plain_gemms(FLOAT_NAMES[dtype], loop)]
@@ -81,6 +94,8 @@ def router_specs() -> list[Spec]:
 
 def all_specs(loop: Loop = "hopper") -> list[Spec]:
     specs = router_specs()
+    for epilogue in ACTIVATIONS:
+        specs += heuristics.masked_candidates(Form(epilogue), loop)
     for dtype in FLOAT_NAMES:
         specs += linear_specs(dtype, loop)
         for form in itertools.product(ACTIVATIONS, get_args(Finishes), (False, True)):

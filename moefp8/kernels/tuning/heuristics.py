@@ -5,12 +5,14 @@ The tile, the multicast and the way that tiles are handed out are those for whic
 """
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.kernels.config.spec import (
     BF16,
     FLOAT32,
+    GATED,
     UNGATED,
     WIDE,
     Epilogue,
@@ -127,6 +129,19 @@ def choose_labelled(shape: Shape, out: Float, sms: int, loop: Loop = "hopper") -
         s for s in _options(as_one, Epilogue(out), False, loop, least=WIDE) if s.share != "weights"
     ]
     return _fastest(tall, as_one, sms)._replace(counted=True, streamed=False)
+
+
+@functools.cache
+def masked_candidates(form: Form, loop: Loop) -> tuple[GemmSpec, ...]:
+    """The layer's gate/up tiles, with no gather. To keep them few, SwiGLU has none of its own."""
+    tiles = _tiles(UNGATED if form.epilogue == UNGATED else GATED, True, loop)
+    return tuple(replace(spec, gather=False) for spec in tiles if spec.share == "none")
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_masked(shape: Shape, form: Form, sms: int, loop: Loop = "hopper") -> Choice:
+    """For the gate/up GEMM of `masked_experts`."""
+    return _fastest(list(masked_candidates(form, loop)), shape, sms)
 
 
 def _choose_routed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool, loop: Loop) -> Choice:

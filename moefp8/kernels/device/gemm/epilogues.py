@@ -99,6 +99,16 @@ def _scale_address(out: Output, tile: Tile, row: Int32) -> Int64:
     return out.matrix.scales + block + (tile.row + row) * out.matrix.scale_row_stride
 
 
+def _experts_own(spec: GemmSpec, out: Output, tile: Tile) -> Output:
+    """An activation that gathers no tokens is for the masked layout: a matrix for each expert."""
+    if spec.gather:
+        return out
+    whole = out.matrix
+    address = whole.address + tile.expert * whole.group_stride
+    scales = whole.scales + tile.expert * whole.scale_group_stride
+    return out._replace(matrix=whole._replace(address=address, scales=scales))
+
+
 def _has_bias(spec: GemmSpec) -> bool:
     """Whether it may have one."""
     return spec.epilogue.activation in ("gated", "ungated")
@@ -180,6 +190,7 @@ def wide_activation(
     if spec.gated:
         parts = [[v for i, v in enumerate(values) if i // half % 2 == up] for up in range(2)]
     h = _activated(spec, out, tile, part, parts)
+    out = _experts_own(spec, out, tile)
     own_rows = [[v for i, v in enumerate(h) if i // 2 % 2 == r] for r in range(2)]
     magnitudes = [across_lanes(largest_magnitude(row), larger, 1, 2) for row in own_rows]
     memory = pipeline.epilogue_memory(spec)
@@ -259,6 +270,7 @@ def swapped_activation(
     h = _activated(
         spec, out, tile, part, [values[i : i + half] for i in range(0, len(values), half)]
     )
+    out = _experts_own(spec, out, tile)
     tokens = 2 * half
     board = pipeline.epilogue_memory(spec)
     for i, row in _own_tokens(part, tokens):
