@@ -1,16 +1,17 @@
 """The fused layer with each kernel variant forced, on scratch that is full of NaN."""
 
+import random
+
 import pytest
 from formulas import assert_layer_close
 from helpers import random_batch, random_experts, same_bits
-from launches import GUARD, check_layer, guard_scratch
-from variants import GATHERING, PLAIN, forced, name
+from launches import GUARD, check_layer, downs, guard_scratch, random_module
+from variants import GATHERING, forced, name
 
 from moefp8 import reference
 from moefp8.kernels import layer
 
 pytestmark = pytest.mark.gpu
-DOWN = [spec for spec in PLAIN if spec.out == "bfloat16"]
 
 
 @pytest.fixture(autouse=True)
@@ -22,12 +23,11 @@ def guarded_scratch(monkeypatch):
 @pytest.mark.parametrize("first", GATHERING, ids=name)
 def test_every_variant_gives_the_twins_result_and_the_same_bits(first):
     shapes = [(7, 640, 384, 333), (3, 256, 128, 1), (12, 1168, 256, 700), (5, 200, 192, 150)]
-    for i, (experts, hidden, inter, tokens) in enumerate(shapes):
-        if inter % 128 and not first.activates:
-            continue
-        module = random_experts(experts, hidden, inter, "cuda")
+    rng, seconds = random.Random(name(first)), downs(first)
+    for i, (*sizes, tokens) in enumerate(shapes):
+        module = random_module(first, rng, *sizes)
         batch = random_batch(module, tokens, skew=2.0)
-        second = DOWN[(len(shapes) * GATHERING.index(first) + i) % len(DOWN)]
+        second = seconds[(len(shapes) * GATHERING.index(first) + i) % len(seconds)]
         choices = forced(first, 6, counted=i % 2 == 0), forced(second, 132, counted=i < 2)
         check_layer(module, batch, choices)
 

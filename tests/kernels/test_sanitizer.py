@@ -1,9 +1,11 @@
 """One small launch of every kernel, for `make test-gpu-sanitizer` to run under each tool."""
 
+import random
+
 import pytest
 import torch
 from helpers import FLOATS, Guarded, random_batch, random_experts, same_bits
-from launches import check_layer, check_product, operands
+from launches import check_layer, check_product, downs, operands, random_module
 from variants import GATHERING, PLAIN, forced
 
 from moefp8 import FP8MoE, Router, quantize, reference
@@ -21,11 +23,13 @@ def test_every_gemm():
 
 
 def test_every_gathering_gemm():
-    module = random_experts(3, 1000, 128, "cuda")
-    down = next(spec for spec in PLAIN if spec.out == "bfloat16")
-    for spec in GATHERING:
+    """With them go the activations, the biases, the norms and MXFP4's down GEMMs."""
+    rng = random.Random(0)
+    for i, spec in enumerate(GATHERING):
+        module, seconds = random_module(spec, rng, 3, 1000, 136), downs(spec)
         batch = random_batch(module, 2 * spec.tile_m + 1)
-        check_layer(module, batch, (forced(spec, 2, True), forced(down, 4, True)))
+        second = seconds[i % len(seconds)]
+        check_layer(module, batch, (forced(spec, 2, True), forced(second, 4, True)))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

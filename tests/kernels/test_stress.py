@@ -9,14 +9,14 @@ import random
 import pytest
 import torch
 from helpers import Guarded, random_batch, random_experts, random_routing
-from launches import check_layer, check_product, guard_scratch, operands
+from launches import check_layer, check_product, downs, guard_scratch, operands, random_module
 from variants import GATHERING, PLAIN, forced
 
 from moefp8.core import graphs
 
 pytestmark = pytest.mark.gpu
 LONG = os.environ.get("MOEFP8_LONG_TESTS") == "1"
-SHARDS, CASES, REPLAYS = (20, 250, 50_000) if LONG else (1, 100, 2000)
+SHARDS, CASES, REPLAYS = (20, 250, 50_000) if LONG else (1, 200, 2000)
 
 
 def size(rng, most):
@@ -42,11 +42,10 @@ def random_product(rng, spec):
 
 def random_layer(rng, first):
     experts, hidden = rng.randint(1, 6), max(64, size(rng, 700))
-    inter = max(128, size(rng, 500)) if first.activates else 128 * rng.randint(1, 3)
-    module = random_experts(experts, hidden, inter, "cuda")
+    module = random_module(first, rng, experts, hidden, max(128, size(rng, 500)))
     dtype = rng.choice([torch.bfloat16, torch.float16, torch.float32])
     batch = random_batch(module, size(rng, 400), rng.randint(1, experts), dtype, rng.uniform(0, 3))
-    second = rng.choice([spec for spec in PLAIN if spec.out == "bfloat16"])
+    second = rng.choice(downs(first))
     check_layer(module, batch, (grid(rng, first), grid(rng, second)))
 
 

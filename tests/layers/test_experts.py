@@ -6,10 +6,13 @@ import torch
 import torch.nn.functional as F
 from formulas import assert_right
 from helpers import (
+    ACTIVATIONS,
+    EXTRAS,
     FLOATS,
     FP8,
     LAYOUTS,
     clamped_swiglu,
+    form_options,
     laid_out,
     magnitudes,
     poison_free_memory,
@@ -23,12 +26,17 @@ from helpers import (
 
 from moefp8 import FP8Experts, reference
 
+FORMS = {"biased": ("gpt-oss", EXTRAS[:2]), "normed": ("ungated relu2", ["norm"])}
 
-@pytest.fixture(params=["fused", "unfused"])
+
+@pytest.fixture(params=["plain", "biased", "normed", "unfused"])
 def make(request, device):
     def make(experts=5, hidden=256, inter=256, **options):
         if request.param == "unfused":
             options |= unfused_options(experts, hidden, inter, device)
+        elif request.param != "plain":
+            form, extras = FORMS[request.param]
+            options |= form_options(ACTIVATIONS[form], extras, experts, hidden, inter, device)
         return random_experts(experts, hidden, inter, device, **options)
 
     return make
@@ -189,13 +197,6 @@ def test_a_clamp_is_applied(device):
     assert row_error(assert_right(clamped, 4 * x, ids, gates), plain(4 * x, ids, gates)) > 0.5
 
 
-@pytest.mark.parametrize("option", ["gate_up_bias", "down_bias"])
-def test_a_bias_alone_is_applied(device, option):
-    bias = unfused_options(3, 200, 192, device)[option]
-    layer = random_experts(3, 200, 192, device, **{option: bias})
-    assert_right(layer, *random_batch(layer, 20))
-
-
 def test_batch_invariance(make):
     layer = make(4, 328, 168, batch_invariant=True)
     batch = random_batch(layer, 5000, 2, torch.float32)
@@ -233,3 +234,22 @@ def test_the_inputs_are_left_as_they_were(make):
     before = [t.clone() for t in batch]
     layer(*batch)
     assert all(map(same_bits, batch, before))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("lead", [(7,), (2, 3)])
+def test_the_result_goes_into_out(make, lead, layout):
+    layer = make(3, 128, 128)
+    x, ids, gates = (t.view(*lead, -1) for t in random_batch(layer, math.prod(lead)))
+    expected, out = layer(x, ids, gates), laid_out(torch.zeros_like(x), layout)
+    assert layer(x, ids, gates, out=out) is out and same_bits(out, expected)
+    assert same_bits(layer(x, ids, gates, out=out.float()), expected.float())
+    assert layer(x, ids, gates, out=x) is x and same_bits(x, expected)
+
+
+def test_out_is_checked_and_is_zeroed_when_no_expert_is_chosen(device):
+    layer = random_experts(3, 128, 128, device)
+    x, ids, gates = random_batch(layer, 4)
+    assert not layer(x, ids[:, :0], gates[:, :0], out=torch.ones_like(x)).any()
+    with pytest.raises(ValueError, match=r"out must have shape \[4, 128\]"):
+        layer(x, ids, gates, out=x[:3])

@@ -13,6 +13,8 @@ def by_the_book(row, top_k, scoring, bias, groups, top_groups, group_score, norm
     """One token in plain Python. Sorting is stable, so ties go to the lower id."""
     if scoring == "softmax":
         scores = [math.exp(v) / sum(map(math.exp, row)) for v in row]
+    elif scoring == "sqrt_softplus":
+        scores = [math.sqrt(math.log1p(math.exp(v))) for v in row]
     else:
         scores = [1 / (1 + math.exp(-v)) for v in row]
     choice = [score + b for score, b in zip(scores, bias, strict=True)]
@@ -24,7 +26,7 @@ def by_the_book(row, top_k, scoring, bias, groups, top_groups, group_score, norm
     return ids[:top_k], [scores[e] / total * scale for e in ids[:top_k]]
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrt_softplus"])
 @pytest.mark.parametrize(
     "experts, top_k, groups, top_groups, group_score, biased, normalize",
     [
@@ -49,6 +51,14 @@ def test_route(device, scoring, experts, top_k, groups, top_groups, group_score,
         expected_ids, expected_gates = by_the_book(row, top_k, bias=bias.tolist(), **options)
         assert ids[t].tolist() == expected_ids
         assert gates[t].tolist() == pytest.approx(expected_gates, rel=2e-5)
+
+
+def test_sqrt_softplus_far_from_zero(device):
+    logits = torch.tensor([[200.0, 21, 19, -15, -60]])
+    ids, gates = route(logits.to(device), 5, scoring="sqrt_softplus", normalize=False)
+    expected = [math.sqrt(math.log1p(math.exp(v))) for v in logits[0].tolist()]
+    assert ids.tolist() == [[0, 1, 2, 3, 4]]
+    assert gates[0].tolist() == pytest.approx(expected, rel=2e-5, abs=0)
 
 
 def mixtral():

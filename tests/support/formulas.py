@@ -1,9 +1,12 @@
 """The operations in float64, written apart from the PyTorch twins so that they can check them."""
 
+import functools
+import math
+
 import torch
 from helpers import LAYER_BOUND, row_error
 
-from moefp8 import reference
+from moefp8 import Activation, reference
 
 GAIN_BOUND = 0.02  # on how much too large or too small the rows are, on average
 
@@ -33,20 +36,61 @@ def rounded(x):
     return activation_values(*reference.quantize(x.float()))
 
 
+def mxfp4_values(data, scale):
+    codes = torch.stack((data % 16, data // 16), -1).flatten(-2).double()
+    sign, exponent, mantissa = 1 - codes // 8 * 2, codes % 8 // 2, codes % 2
+    size = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2 ** (exponent - 1))
+    powers = torch.tensor(
+        [2.0**e for e in range(-127, 129)], dtype=torch.float64, device=data.device
+    )
+    return sign * size * powers[scale.long()].repeat_interleave(32, -1)
+
+
+def activation(form, gate, up):
+    """What `Activation`'s documentation says."""
+    limit = form.limit or math.inf
+
+    def cap(x, size):
+        return x if size is None else size * (x / size).tanh()
+
+    function = {
+        "silu": lambda x: cap(x, form.gate_cap) / (1 + (-form.alpha * x).exp()),
+        "gelu": lambda x: x / 2 * (1 + (x / math.sqrt(2)).erf()),
+        "gelu_tanh": lambda x: x / 2 * (1 + ((x + 0.044715 * x**3) * (2 / math.pi) ** 0.5).tanh()),
+        "relu": lambda x: x.clamp(min=0),
+        "relu2": lambda x: x.clamp(min=0) ** 2,
+    }[form.function]
+    up = up.clamp(-limit, limit)
+    if not form.gated:
+        return function(up)
+    gate = function(gate).clamp(max=limit) if form.limit_after else function(gate.clamp(max=limit))
+    return gate * (cap(up, form.up_cap) + form.up_offset)
+
+
 def experts(layer, x, ids, gates):
     """Every token through every expert in use, times the sum of its gates for that expert."""
-    tokens = rounded(x)
-    total = torch.zeros_like(tokens)
+    tokens, form, state = rounded(x), layer.activation or Activation(), layer.state_dict()
+    act = functools.partial(activation, form) if isinstance(form, Activation) else form
+
+    def matrices(leaf, e, parts):
+        data, scale = (state[key][e].to(x.device) for key in (leaf, leaf + "_scale_inv"))
+        values = mxfp4_values if data.dtype == torch.uint8 else weight_values
+        return torch.cat(list(map(values, data.chunk(parts), scale.chunk(parts))))
+
+    total, parts = torch.zeros_like(tokens), 1 + getattr(form, "gated", True)
     for e in set(ids.flatten().tolist()) & set(range(layer.num_experts)):
-        halves = layer.gate_up_proj[e].chunk(2), layer.gate_up_proj_scale_inv[e].chunk(2)
-        both = tokens @ torch.cat([weight_values(*half) for half in zip(*halves, strict=True)]).T
+        both = tokens @ matrices("gate_up_proj", e, parts).T
         if layer.gate_up_proj_bias is not None:
             both += layer.gate_up_proj_bias[e]
-        gate, up = both.chunk(2, -1)
-        h = layer.activation(gate, up) if layer.activation else gate * gate.sigmoid() * up
-        y = rounded(h) @ weight_values(layer.down_proj[e], layer.down_proj_scale_inv[e]).T
+        halves = both.chunk(parts, -1)
+        y = rounded(act(halves[0], halves[-1])) @ matrices("down_proj", e, 1).T
         if layer.down_proj_bias is not None:
             y += layer.down_proj_bias[e]
+        if layer.norm_weight is not None:
+            weight = layer.norm_weight.expand(layer.num_experts, -1)[e].double()
+            y = y * (1 + weight) if layer.norm_first else y
+            y = y / (y.square().mean(-1, keepdim=True) + layer.norm_eps).sqrt()
+            y = y if layer.norm_first else y * weight
         total += y * gates.double().masked_fill(ids != e, 0).sum(-1, keepdim=True)
     return total
 

@@ -1,11 +1,13 @@
 """Inputs and comparisons that make a wrong kernel show."""
 
+import functools
 import math
 
 import torch
 
-from moefp8 import FP8Experts, FP8Tensor
+from moefp8 import Activation, FP4Experts, FP8Experts, FP8Tensor, MXFP4Tensor
 from moefp8.core.constants import FP8_MAX, blocks
+from moefp8.core.experts import parts_of
 
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -78,8 +80,56 @@ def random_experts(experts, hidden, inter, device="cpu", **options):
         spread = magnitudes(*scale.shape, low=-1, high=0.5, device=device)
         return data, spread / (100 * math.sqrt(shape[-1]))
 
-    gate_up = (t.flatten(1, 2) for t in weights(experts, 2, inter, hidden))
+    parts = parts_of(options.get("activation"))
+    gate_up = (t.flatten(1, 2) for t in weights(experts, parts, inter, hidden))
     return FP8Experts.from_fp8(*gate_up, *weights(experts, hidden, inter), **options)
+
+
+def random_mxfp4(*shape, device="cpu"):
+    """Every code, under scales that differ up to 16 times, and that keep unit tokens near 1."""
+    *lead, k = shape
+    lowest = 127 - round(math.log2(20 * math.sqrt(k)))
+    draw = functools.partial(torch.randint, dtype=torch.uint8, device=device)
+    return MXFP4Tensor(draw(256, (*lead, k // 2)), draw(lowest, lowest + 5, (*lead, k // 32)))
+
+
+def random_fp4_experts(experts, hidden, inter, device="cpu", **options):
+    rows = parts_of(options.get("activation")) * inter
+    gate_up = random_mxfp4(experts, rows, hidden, device=device)
+    return FP4Experts.from_mxfp4(
+        *gate_up, *random_mxfp4(experts, hidden, inter, device=device), **options
+    )
+
+
+# The limits and caps are low, so that random tokens meet them.
+ACTIVATIONS = {
+    "clamped": Activation(limit=0.75),
+    "clamped after": Activation(limit=0.5, limit_after=True),
+    "gpt-oss": Activation(limit=1.0, alpha=1.702, up_offset=1.0),
+    "gelu": Activation("gelu"),
+    "gelu_tanh": Activation("gelu_tanh"),
+    "relu": Activation("relu"),
+    "capped": Activation(gate_cap=0.5, up_cap=1.0),
+    "ungated relu2": Activation("relu2", gated=False),
+    "ungated gelu": Activation("gelu", limit=1.0, gated=False),
+    "ungated silu": Activation(gated=False),
+}
+EXTRAS = ("gate_up_bias", "down_bias", "norm", "first norm")
+
+
+def form_options(activation, extras, experts, hidden, inter, device="cpu", dtype=torch.bfloat16):
+    """For `random_experts`: this activation, and random tensors for these of `EXTRAS`."""
+
+    def draw(*shape):
+        return (torch.randn(shape, device=device) / 2).to(dtype)
+
+    every = {
+        "gate_up_bias": {"gate_up_bias": draw(experts, parts_of(activation) * inter)},
+        "down_bias": {"down_bias": draw(experts, hidden)},
+        "norm": {"norm_weight": draw(experts, hidden), "norm_eps": 0.05},
+        "first norm": {"norm_weight": draw(hidden), "norm_eps": 1e-6, "norm_first": True},
+    }
+    return {"activation": activation} | {k: v for name in extras for k, v in every[name].items()}
 
 
 def clamped_swiglu(gate, up):

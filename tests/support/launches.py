@@ -5,15 +5,23 @@ import contextlib
 import torch
 from formulas import assert_layer_close
 from helpers import (
+    ACTIVATIONS,
+    EXTRAS,
+    FLOATS,
     GEMM_BOUND,
     ends_of,
+    form_options,
     random_activations,
+    random_experts,
+    random_fp4_experts,
     random_weights,
     row_error,
     same_bits,
 )
+from variants import DOWN
 
 from moefp8 import kernels, reference
+from moefp8.core.constants import round_up
 from moefp8.kernels.runtime import memory
 
 GUARD = 4096
@@ -59,6 +67,26 @@ def check_product(layout, a, b, sizes, real, guarded, choice, exact):
         assert torch.equal(got, expected.to(out.dtype)), case
     else:
         assert row_error(got, expected) < GEMM_BOUND[out.dtype], case
+
+
+def random_module(first, rng, experts, hidden, inter):
+    """A layer of about these sizes, of any form whose gate/up GEMM can be this kernel."""
+    kind = first.epilogue.activation or rng.choice(["swiglu", "gated", "ungated"])
+    if first.packed:
+        hidden, inter = round_up(hidden, 32), round_up(inter, 32)
+    elif not first.activates:
+        inter = round_up(inter, 128)
+    forms = [form for form in ACTIVATIONS.values() if form.gated == (kind == "gated")]
+    activation = None if kind == "swiglu" else rng.choice(forms)
+    extras = [e for e in EXTRAS if rng.random() < 0.4 and (activation or e != "gate_up_bias")]
+    options = form_options(activation, extras, experts, hidden, inter, "cuda", rng.choice(FLOATS))
+    make = random_fp4_experts if first.packed else random_experts
+    return make(experts, hidden, inter, "cuda", **options)
+
+
+def downs(first):
+    """The kernels that can follow this one."""
+    return [spec for spec in DOWN if spec.packed == first.packed]
 
 
 def check_layer(module, batch, choices):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from moefp8 import kernels
-from moefp8.kernels.config.spec import GemmSpec
+from moefp8.kernels.config.spec import BF16, SWIGLU, GemmSpec
 from moefp8.kernels.runtime import support
 from moefp8.kernels.tuning.heuristics import Choice
 
@@ -30,8 +30,8 @@ def everything(loop):
         for spec in chosen
         for share in SHARES
         if spec.loop == "hopper"
+        and spec.epilogue in (BF16, SWIGLU)
         and not spec.packed
-        and spec.out in ("bfloat16", "float8")
         and not (spec.gather and share == "activations")
         and (spec.gather or not spec.activates)
     ]
@@ -39,7 +39,8 @@ def everything(loop):
 
 
 GEMMS = [spec for spec in everything(_loop_under_test()) if isinstance(spec, GemmSpec)]
-PLAIN = [spec for spec in GEMMS if not (spec.gather or spec.activates)]
+PLAIN = [spec for spec in GEMMS if not (spec.gather or spec.activates or spec.packed)]
+DOWN = [spec for spec in GEMMS if spec.epilogue == BF16]
 MASKED = [spec for spec in GEMMS if spec.activates and not spec.gather]
 GATHERING = [spec for spec in GEMMS if spec.gather]
 
@@ -47,7 +48,7 @@ GATHERING = [spec for spec in GEMMS if spec.gather]
 def name(spec):
     if not isinstance(spec, GemmSpec):
         return "-".join([type(spec).__name__, *vars(spec).values()])
-    tile = f"{spec.tile_m}x{spec.tile_n}x{spec.depth}-{spec.stages}"
+    tile = "mxfp4-" * spec.packed + f"{spec.tile_m}x{spec.tile_n}x{spec.depth}-{spec.stages}"
     return f"{tile}-{spec.share}-{spec.epilogue.activation or spec.out}" + "-gather" * spec.gather
 
 

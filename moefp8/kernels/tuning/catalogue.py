@@ -33,7 +33,7 @@ def _plain_gemms(out: Float, loop: Loop) -> list[Spec]:
     return [*heuristics.candidates(Epilogue(out), loop=loop), *witnesses]
 
 
-def _form_specs(form: Form, inter: int, dtype: torch.dtype, loop: Loop) -> list[Spec]:
+def form_specs(form: Form, inter: int, dtype: torch.dtype, loop: Loop) -> list[Spec]:
     name = FLOAT_NAMES[dtype]
     specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name, form.finish)]
     if form.packed and loop == "hopper":
@@ -55,7 +55,7 @@ def layer_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> li
     """For `experts.as_record()`, which may be on the meta device, on activations of this type."""
     if not is_fusable(layer.activation):
         return _unfused_specs(dtype, loop)
-    return _form_specs(form_of(layer), layer.down.data.shape[2], dtype, loop)
+    return form_specs(form_of(layer), layer.down.data.shape[2], dtype, loop)
 
 
 def expert_specs(
@@ -63,9 +63,9 @@ def expert_specs(
 ) -> list[Spec]:
     """For `FP8Experts` with plain SwiGLU or, if not `fused`, any gated activation and biases."""
     if fused:
-        return _form_specs(PLAIN, inter, dtype, loop)
+        return form_specs(PLAIN, inter, dtype, loop)
     forms = Form(GATED), Form(SWIGLU, "bias")
-    others = [spec for form in forms for spec in _form_specs(form, inter, dtype, loop)]
+    others = [spec for form in forms for spec in form_specs(form, inter, dtype, loop)]
     return list(dict.fromkeys(_unfused_specs(dtype, loop) + others))
 
 
@@ -99,5 +99,5 @@ def all_specs(loop: Loop = "hopper") -> list[Spec]:
     for dtype in FLOAT_NAMES:
         specs += linear_specs(dtype, loop)
         for form in itertools.product(ACTIVATIONS, get_args(Finishes), (False, True)):
-            specs += _form_specs(Form(*form), SCALE_BLOCK, dtype, loop)
+            specs += form_specs(Form(*form), SCALE_BLOCK, dtype, loop)
     return list(dict.fromkeys(specs))

@@ -157,8 +157,8 @@ class Cluster:
     def may_fill(self, stage, parity):
         return stage.empty.passed(parity)
 
-    def load_boxes(self, block, stage, operand, key, step, shared):
-        stage.full.signal(1, HALVES)
+    def load_boxes(self, block, stage, operand, key, step, shared, more=0):
+        stage.full.signal(1, HALVES + more)
         index = next(i for i, other in enumerate(block.stages) if other is stage)
         for box in range(HALVES):
             yield
@@ -168,6 +168,7 @@ class Cluster:
 
     def load_weights(self, block, stage, tile, step):
         lanes = protocol.weight_copy_lanes(self.spec)
+        by_tma = int(self.spec.packed)  # the scales are one more box
         if step == 0:
             stage.write("tile", tile)
         if tile is None:
@@ -178,8 +179,8 @@ class Cluster:
         if self.spec.loop == "portable":  # each lane's arrival covers its weights and its scale
             stage.full.signal(1)
         else:
-            yield from self.load_boxes(block, stage, "weights", key, step, shared)
-        self.copy(stage, ("weights", "scales"), (key, step), arrivals=lanes)
+            yield from self.load_boxes(block, stage, "weights", key, step, shared, by_tma)
+        self.copy(stage, ("weights", "scales"), (key, step), arrivals=lanes, size=by_tma)
 
     def load_tokens(self, block, stage, tile, step, warp):
         issues_tma = warp == 0 and protocol.tokens_by_tma(self.spec)

@@ -15,6 +15,8 @@ from moefp8.kernels.config.spec import (
     MAX_EXPERTS,
     SHARED_BYTES,
     SWIGLU,
+    ActivateSpec,
+    CombineSpec,
     GemmSpec,
     PortableSpec,
 )
@@ -54,7 +56,7 @@ def test_the_kernel_compiles_cleanly(spec, tmp_path):
     if isinstance(spec, GemmSpec):
         assert not is_serialised(code)
         assert "UTMALDG" in code and ("MULTICAST" in code) == (spec.share != "none")
-        assert ("USETMAXREG" in code) == (not spec.swapped)
+        assert ("USETMAXREG" in code) == (spec.tile_m == 128)
         assert spec.stages >= 3 and spec.shared_bytes <= SHARED_BYTES
 
 
@@ -91,6 +93,13 @@ def test_routing_and_sorting_fit_the_smallest_shared_memory():
     alone, folded = route.WARPS * MAX_EXPERTS, sort.WARPS * layer.ROUTED_EXPERTS
     most = max(sort.SHARED_BYTES, max(alone, folded) * route.WARP_BYTES)
     assert most <= min(SHARED_LIMITS.values())
+
+
+@pytest.mark.parametrize("spec", [CombineSpec("bfloat16"), ActivateSpec("gated")], ids=name)
+def test_a_read_before_the_wait_follows_an_invalidation(spec, tmp_path):
+    """The first instruction that concerns global memory drops L1, which may hold older values."""
+    order = re.findall(r"CCTL\.IVALL|\bLDG\b|ACQBULK", machine_code(spec, tmp_path))
+    assert order[:2] == ["CCTL.IVALL", "LDG"] and "ACQBULK" in order
 
 
 def test_a_hopper_instruction_is_noticed(tmp_path):
