@@ -7,13 +7,16 @@ import math
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from cases import (
     MODELS,
     TOKENS,
     Batch,
+    Shape,
     Weights,
     least_work,
     random_batch,
@@ -28,6 +31,15 @@ from timing import ceilings, race
 CHECKED_TOKENS = 64
 
 
+class Race(NamedTuple):
+    about: str = __doc__
+    models: dict[str, Shape] = MODELS
+    tokens: tuple[int, ...] = TOKENS
+    contenders: dict[str, Callable] = CONTENDERS
+    weights: Callable[[Shape], Weights] = random_weights
+    bits: float = 8  # of a weight, for the floor
+
+
 def measure(w: Weights, tokens: int, args: argparse.Namespace, rates: tuple[float, float]) -> dict:
     torch.manual_seed(tokens)
     # Small batches get many routings, so that no contender finds its weights in L2.
@@ -35,7 +47,7 @@ def measure(w: Weights, tokens: int, args: argparse.Namespace, rates: tuple[floa
     calls, errors = {}, {}
     for name in args.contenders:
         try:
-            if (layer := CONTENDERS[name](w, tokens)) is not None:
+            if (layer := args.race.contenders[name](w, tokens)) is not None:
                 layer(*batches[0])
                 calls[name] = [functools.partial(layer, *batch) for batch in batches]
         except Exception:
@@ -53,7 +65,7 @@ def measure(w: Weights, tokens: int, args: argparse.Namespace, rates: tuple[floa
         errors[name] = (
             row_error(torch.cat([out[picked] for out in outs]), expected) if finite else math.inf
         )
-    work = [least_work(w.shape, batch) for batch in batches]
+    work = [least_work(w.shape, batch, args.race.bits) for batch in batches]
     floor = sum(max(size / rates[0], flop / rates[1]) for size, flop in work) / len(work)
     return {"tokens": tokens, "floor": floor, "us": times, "error": errors}
 
@@ -74,18 +86,19 @@ def warm_up(args: argparse.Namespace) -> None:
         ]
         for name in args.contenders
         for model in args.models
-        if name.startswith(("dg_", "vllm"))
+        if name.startswith(("dg_", "vllm", "hum_"))
     ]
     with ThreadPoolExecutor(8) as pool:  # more at once would not fit an 80 GB card
         list(pool.map(subprocess.run, commands))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--tokens", nargs="+", default=TOKENS, type=int)
-    usual = [name for name in CONTENDERS if not name.startswith("shim")]
-    parser.add_argument("--contenders", nargs="+", default=usual, choices=CONTENDERS)
+def main(setup: Race) -> None:
+    parser = argparse.ArgumentParser(description=setup.about)
+    parser.set_defaults(race=setup)
+    parser.add_argument("--models", nargs="+", default=list(setup.models), choices=setup.models)
+    parser.add_argument("--tokens", nargs="+", default=setup.tokens, type=int)
+    usual = [name for name in setup.contenders if not name.startswith("shim")]
+    parser.add_argument("--contenders", nargs="+", default=usual, choices=setup.contenders)
     parser.add_argument("--skew", type=float, default=0.0)
     parser.add_argument("--json", help="also write the rows to this file")
     parser.add_argument("--no-warm-up", action="store_true", help="the JIT caches are full already")
@@ -94,7 +107,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     if args.warm:
         for model in args.models:
-            w = random_weights(MODELS[model])
+            w = setup.weights(setup.models[model])
             for tokens in args.tokens:
                 measure(w, tokens, args, (1.0, 1.0))
                 torch.cuda.empty_cache()
@@ -107,7 +120,7 @@ def main() -> None:
     print(f"{'model':<17}{'tokens':>6}{'floor':>9}" + "".join(f"{n:>12}" for n in args.contenders))
     rows = []
     for model in args.models:
-        w = random_weights(MODELS[model])
+        w = setup.weights(setup.models[model])
         for tokens in args.tokens:
             row = {"card": card, "model": model, "skew": args.skew} | measure(
                 w, tokens, args, rates
@@ -130,4 +143,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(Race())

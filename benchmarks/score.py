@@ -56,6 +56,7 @@ def report(rows: list[dict]) -> None:
         cells = [row for row in having("moefp8") if part in ("all", regime(row))]
         line(f"{part}, against the fastest of {peers}", cells)
     line("against hf_bf16", having("moefp8", "hf_bf16"), ["hf_bf16"])
+    line("against moefp8_fp8", having("moefp8", "moefp8_fp8"), ["moefp8_fp8"])
     for layout in ("contig", "masked"):
         shim, peer = f"shim_{layout}", f"dg_{layout}"
         line(f"{shim} against {peer}", having(shim, peer), [peer], shim)
