@@ -32,7 +32,7 @@ def on_gpu(model: nn.Module) -> bool:
 def of(model: nn.Module) -> "Decoder":
     if ATTRIBUTE not in vars(model):
         with contextlib.suppress(ValueError):  # it has no FP8 experts
-            replace_routers(model)
+            replace_routers(model, strict=False)
         vars(model)[ATTRIBUTE] = Decoder()
     return vars(model)[ATTRIBUTE]
 

@@ -72,12 +72,16 @@ def tensors_of(module: nn.Module) -> Iterator[Tensor]:
     return (t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None)
 
 
+def _is_ours(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("moefp8.")
+
+
 def _flaw(module: nn.Module) -> str | None:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    if not all(map(compat.is_recording_hook, hooks)):
+    if not all(compat.is_recording_hook(hook) or _is_ours(hook) for hook in hooks):
         return "has forward hooks"
     forward = vars(module).get("forward")
-    if forward and not str(getattr(forward, "__module__", "")).startswith("moefp8."):
+    if forward and not _is_ours(forward):
         return "has had its forward replaced"
     if isinstance(module, ExpertParallel) or any(type(t) is DTensor for t in tensors_of(module)):
         return "is spread over several processes"

@@ -20,6 +20,8 @@ from moefp8.hf.generation.projections import joined_projections
 OPTIONS: dict[str, Any] = {"emulate_precision_casts": True}
 # With this, the products of one token become reductions that fuse with their neighbours.
 ONE_TOKEN_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True}
+# Not compiled by the user, and without the hooks with which transformers records hidden states.
+_AS_WRITTEN: dict[str, Any] = {"_compiled_call_impl": None, "_forward_hooks": {}}
 _VARIANTS = 256  # of the one compiled function, over all the models of a process
 
 
@@ -52,7 +54,7 @@ def replicate(model: nn.Module, compiled: bool) -> Any:
             indices = []
         clone = with_own_configs(module)
         own = vars(clone)
-        own.update(_forward_hooks={}, _forward_pre_hooks={}, _compiled_call_impl=None)
+        own.update(_AS_WRITTEN)
         if indices is not None and isinstance(index := own.get("layer_idx"), int):
             if index not in indices:
                 indices.append(index)
@@ -63,7 +65,7 @@ def replicate(model: nn.Module, compiled: bool) -> Any:
         if not is_layer:
             return clone
         outer = shallow_copy(module)  # the model's loop may read a layer's attributes
-        vars(outer).update(_forward_hooks={}, _forward_pre_hooks={}, _compiled_call_impl=None)
+        vars(outer).update(_AS_WRITTEN)
         outer.forward = functools.partial(_run_layer, clone, indices or [])
         return outer
 
