@@ -20,6 +20,7 @@ from moefp8.core.experts import Experts, Norm
 from moefp8.core.mxfp4 import MXFP4Tensor
 from moefp8.core.routing import RoutingRule
 from moefp8.core.tensors import FP8Tensor
+from moefp8.reference import quick
 
 R = TypeVar("R")
 
@@ -177,7 +178,7 @@ def _run_experts(
 ) -> Tensor:
     if kernels.run_on(x.device):
         return kernels.experts(x, ids, gates, layer, out=out)
-    y = reference.experts(x, ids, gates, layer)
+    y = (quick.experts if quick.suits(x, layer) else reference.experts)(x, ids, gates, layer)
     return y if out is None else out.copy_(y)
 
 
