@@ -21,11 +21,14 @@ OLDEST_DSL := 4.8.0
 OLDEST_FFI := 0.1.11
 OLDEST_DSL_DIR := .venv/dsl-$(OLDEST_DSL)
 
+VLLM := 0.35.0
+VLLM_DIR := .venv/vllm-$(VLLM)
+
 ARCH ?= sm_90a
 BUNDLE := dist/moefp8-$(ARCH).tar.gz
 
 .PHONY: demo lint test test-all test-slow test-oldest-transformers test-oldest-dsl
-.PHONY: has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle
+.PHONY: has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/generate.py
@@ -85,6 +88,11 @@ test-oldest-dsl: $(OLDEST_DSL_DIR)/.ready
 	$(PYTEST) tests/kernels/runtime tests/kernels/device/test_compile.py \
 		-k 'not test_the_portable_kernel_compiles_cleanly and not eight_processes'
 
+# vLLM pins its own torch and takes gigabytes, so it has its own environment, and no place in CI.
+test-vllm: $(VLLM_DIR)/.ready
+	$(VLLM_DIR)/bin/python -c "import vllm"
+	$(VLLM_DIR)/bin/pytest tests/serving
+
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('moefp8 needs Python 3.11+')"
 	$(PYTHON) -m venv .venv
@@ -106,4 +114,9 @@ $(OLDEST_DSL_DIR)/.ready: | $(READY)
 	PYTHONPATH= $(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade \
 		--no-warn-conflicts --target $(OLDEST_DSL_DIR) \
 		'nvidia-cutlass-dsl[cu13]==$(OLDEST_DSL)' 'apache-tvm-ffi==$(OLDEST_FFI)'
+	touch $@
+
+$(VLLM_DIR)/.ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv $(VLLM_DIR)
+	$(VLLM_DIR)/bin/python -m pip install --disable-pip-version-check 'vllm==$(VLLM)' pytest -e .
 	touch $@
