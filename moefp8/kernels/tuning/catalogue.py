@@ -79,7 +79,7 @@ def served_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> l
     """For any shard of the layer in a server, which pads it to whole blocks, in either format."""
     if not is_fusable(layer.activation) or layer.packed or layer.norm:
         return []
-    return _form_specs(form_of(layer), SCALE_BLOCK, dtype, loop) + masked_specs(layer, dtype, loop)
+    return form_specs(form_of(layer), SCALE_BLOCK, dtype, loop) + masked_specs(layer, dtype, loop)
 
 
 def linear_specs(dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
