@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from moefp8 import ops, reference
 from moefp8.core import checks
+from moefp8.core.activation import Activation
 from moefp8.core.autograd import inference_only
 from moefp8.core.constants import blocks, ceil_div
 from moefp8.core.tensors import FP8Tensor
 from moefp8.layers import agreement
 from moefp8.layers.experts import FP8Experts
+from moefp8.layers.fp4_experts import FP4Experts
 from moefp8.reference import FP8
 
 WORD = 4  # bytes
@@ -88,19 +90,7 @@ class ExpertParallel(nn.Module):
         if not isinstance(experts, FP8Experts):
             raise TypeError(f"experts must be FP8Experts, got {type(experts).__name__}")
         share = expert_share(experts.num_experts, group)
-
-        def keep(t: Tensor | None) -> Any:
-            return None if t is None else t.detach()[share.start : share.stop].clone()
-
-        local = None
-        if share:
-            local = FP8Experts(
-                *(keep(getattr(experts, name)) for name in experts.exact),
-                activation=experts.activation,
-                gate_up_bias=keep(experts.gate_up_proj_bias),
-                down_bias=keep(experts.down_proj_bias),
-                batch_invariant=experts.batch_invariant,
-            )
+        local = _copy_of(experts, share) if share else None
         return cls(local, experts.num_experts, experts.hidden_size, group, capacity=capacity)
 
     def forward(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
@@ -191,6 +181,26 @@ class ExpertParallel(nn.Module):
         return f"experts {self.share} of {self.num_experts}, capacity={self.capacity}"
 
 
+def _copy_of(experts: FP8Experts, share: range) -> FP8Experts:
+    """From the state dict, which has MXFP4 weights as such even where they run as FP8."""
+    state = {
+        name: t[share.start : share.stop] if t.dim() > 1 else t  # all may have one norm
+        for name, t in experts.state_dict().items()
+        if name in experts._parameters
+    }
+    own = {name: t.to(experts.down_proj.device, copy=True) for name, t in state.items()}
+    return (FP4Experts if isinstance(experts, FP4Experts) else FP8Experts)(
+        *(own[name] for name in experts.exact),
+        activation=experts.activation,
+        gate_up_bias=own.get("gate_up_proj_bias"),
+        down_bias=own.get("down_proj_bias"),
+        norm_weight=own.get("norm_weight"),
+        norm_eps=experts.norm_eps,
+        norm_first=experts.norm_first,
+        batch_invariant=experts.batch_invariant,
+    )
+
+
 def _check_local(local: FP8Experts | None, experts: int, hidden_size: int) -> None:
     if local is not None and not isinstance(local, FP8Experts):
         raise TypeError(f"local must be FP8Experts or None, got {type(local).__name__}")
@@ -204,13 +214,17 @@ def _check_local(local: FP8Experts | None, experts: int, hidden_size: int) -> No
 
 def _settings(local: FP8Experts) -> dict[str, Any]:
     """All that decides what an expert computes, apart from the values of its weights."""
-    activation: Any = local.activation
-    if activation is not None and not dataclasses.is_dataclass(activation):
-        # The repr of a function holds its address, which differs between processes.
+    activation: Any = local.activation or Activation()
+    if type(activation) is Activation:
+        activation = dataclasses.asdict(activation)
+    else:  # a function's repr holds its address, which differs between processes
         activation = getattr(activation, "__name__", type(activation).__name__)
     return {
+        "weight format": "MXFP4" if isinstance(local, FP4Experts) else "FP8",
         "intermediate_size": local.intermediate_size,
         "activation": activation,
+        "norm_eps": local.norm_eps,
+        "norm_first": local.norm_first,
         "parameters": sorted(name for name, _ in local.named_parameters()),
         "batch_invariant": local.batch_invariant,
     }

@@ -18,7 +18,7 @@ from helpers import (
 )
 from ranks import LOOPBACK, run_ranks
 
-from moefp8 import ExpertParallel, FP8MoE, Router, ops
+from moefp8 import Activation, ExpertParallel, FP4Experts, FP8Experts, FP8MoE, Router, ops
 from moefp8.core import graphs
 
 CAPACITY = 40
@@ -73,6 +73,29 @@ def test_both_modes_match_one_process(tmp_path, ranks):
 def test_two_processes_on_one_gpu_match_one_process(tmp_path):
     arguments = compare_with_one_process, "cuda", [(7, 384, 256, False)]
     assert run_ranks(2, tmp_path, *arguments, timeout=30, deadline=60) == [40, 40]
+
+
+def worst_row_of_each_form():
+    gate_up, down = torch.randn(5, 256, 128) / 8, torch.randn(5, 128, 128) / 8
+    biases = {"gate_up_bias": torch.randn(5, 256), "down_bias": torch.randn(5, 128)}
+    norm = {"norm_weight": torch.randn(128), "norm_first": True, "norm_eps": 4.0}
+    errors = []
+    for whole in (
+        FP8Experts.from_float(gate_up, down, activation=Activation(limit=1.0), **biases),
+        FP8Experts.from_float(gate_up[:, :128], down, activation=Activation("relu2", gated=False)),
+        FP8Experts.from_float(gate_up, down, norm_weight=torch.randn(5, 128)),
+        FP8Experts.from_float(gate_up, down, **norm),
+        FP4Experts.from_float(gate_up, down, **biases),
+    ):
+        layer, batch = ExpertParallel.from_experts(whole), random_batch(whole, 9, 3)
+        assert type(layer.local) is type(whole) and layer.local.fused
+        for layer.capacity in (None, 9):
+            errors.append(row_error(layer(*batch), whole(*batch)))
+    return max(errors)
+
+
+def test_a_share_keeps_its_format_activation_biases_and_norm(tmp_path):
+    assert max(run_ranks(2, tmp_path, worst_row_of_each_form)) < 1e-2
 
 
 def bytes_held_and_sent():
@@ -151,12 +174,15 @@ def disagree():
         ({"capacity": None}, "capacity: rank 0 has 8 and rank 1 has None"),
         ({"capacity": 0}, "capacity must be at least 1"),
         ({"activation": torch.maximum}, "activation"),
+        ({"activation": Activation(limit=7.0)}, "activation.*7.0"),
+        ({"norm_weight": torch.ones(128)}, "norm_weight"),
         ({"down_bias": torch.ones(4, 128)}, "down_proj_bias"),
         ({"batch_invariant": True}, "batch_invariant"),
     ):
         with pytest.raises(ValueError, match=words):
             build(**change if odd else {})
 
+    build(activation=Activation(alpha=1) if odd else None)  # the same, spelt another way
     layer = build(activation=lambda gate, up: gate * up)
     whole = random_experts(4, 128, 128)
     for usual, other, top_k, words in (
