@@ -86,6 +86,7 @@ test-oldest-dsl: export PYTHONPATH := $(abspath $(OLDEST_DSL_DIR))
 test-oldest-dsl: $(OLDEST_DSL_DIR)/.ready
 	$(BIN)/python -c "import cutlass; assert cutlass.__version__ == '$(OLDEST_DSL)'"
 	$(PYTEST) tests/kernels/runtime tests/kernels/device/test_compile.py \
+		tests/kernels/device/test_blackwell_compile.py::test_an_unbounded_wait_is_noticed \
 		-k 'not test_the_portable_kernel_compiles_cleanly and not eight_processes'
 
 # vLLM pins its own torch and takes gigabytes, so it has its own environment, and no place in CI.
