@@ -1,6 +1,7 @@
 """`experts_implementation="moefp8"`: our kernels on the FP8 experts that transformers loaded."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,7 +51,14 @@ def float_experts_forward(module: Any, hidden_states: Tensor, ids: Tensor, gates
     return compat.ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, hidden_states, ids, gates)
 
 
-@torch.compiler.assume_constant_result  # runs while tracing, if the first call is a compiled one
+def _outside_the_graph(function: Callable[[Any], None]) -> Callable[[Any], None]:
+    """If a module's first call is a compiled one, run this while tracing, where torch can."""
+    if torch.__version__ >= "2.13":
+        return torch.compiler.assume_constant_result(function)
+    return torch.compiler.disable(function, reason="moefp8 needs one call without torch.compile")
+
+
+@_outside_the_graph
 def _prepare(module: Any) -> None:
     """Check the module's format, and recognise its activation."""
     block, (*_, hidden, inter) = module.block_size, module.down_proj.shape

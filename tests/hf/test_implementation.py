@@ -86,7 +86,9 @@ def test_its_first_call_may_be_compiled(keeps_fp8, tmp_path):
     theirs, ours, args = first_layers(fp8_folder(tmp_path, "mixtral", hidden_act="gelu"))
     torch.compiler.reset()
     with torch.no_grad():
-        assert same_bits(torch.compile(theirs, backend="eager", fullgraph=True)(*args), ours(*args))
+        for whole in (torch.__version__ >= "2.13", True):
+            compiled = torch.compile(theirs, backend="eager", fullgraph=whole)
+            assert same_bits(compiled(*args), ours(*args))
 
 
 def test_other_blocks_are_refused_by_name(keeps_fp8, tmp_path):

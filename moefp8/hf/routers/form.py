@@ -94,7 +94,7 @@ class RouterForm(NamedTuple):
 
     def choose(self, router: Any, logits: Tensor, given: Any) -> tuple[Tensor, Tensor]:
         """Ids and gates. `given` is the forward's second argument."""
-        options = dict(zip(RoutingRule._fields, self.rule, strict=True))
+        options: dict[str, Any] = dict(zip(RoutingRule._fields, self.rule, strict=True))
         if self.table:
             # Among a token's own experts all are chosen, and `route` only sorts and weighs them.
             listed = follow(router, self.table).index_select(0, given.flatten())

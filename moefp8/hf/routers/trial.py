@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -89,15 +89,13 @@ class Trial:
 
     def _unpacked(self, result: Any) -> tuple[Returns, Tensor, Tensor]:
         if self.roles.spread:
-            return Returns.CHOICE_FIRST, *result[0].topk(self.shell.top_k)
+            gates, ids = result[0].topk(self.shell.top_k)
+            return Returns.CHOICE_FIRST, gates, ids
         if not isinstance(result, tuple) or len(result) != len(("logits", "gates", "ids")):
             raise Unsupported("its forward does not return (logits, gates, expert ids)")
         if result[0].is_floating_point():
             return Returns.LOGITS_FIRST, result[1], result[2]
         return Returns.IDS_FIRST, result[1], result[0]
-
-    def _numbers(self) -> list[float]:
-        return [float(v) for v in self.read.values() if type(v) in (int, float)]
 
     def _logits(self, returns: Returns) -> tuple[Logits, Returns]:
         """The cheapest way to the same bits, in each type, shape and mode that the router takes."""
@@ -126,22 +124,30 @@ class Trial:
         raise Unsupported("its logits are not a plain product of the hidden states and its weight")
 
     def _products(self) -> Iterator[Logits]:
-        holder, no_yes = self.roles.holder, (False, True)
+        holder, has_bias = self.roles.holder, ".".join((*self.roles.holder, "bias")) in self.weights
         floats = {v for v in self.read.values() if type(v) is float and v}
-        endings = [(None, None), *((v, None) for v in floats), *((None, v) for v in floats)]
-        calls = (True, False) if holder else (False,)
-        biases = (True, False) if ".".join((*holder, "bias")) in self.weights else (False,)
-        options = itertools.product(endings, calls, Cast, biases, (True, False), no_yes, no_yes)
-        for ending, *settings in options:
-            yield Logits(holder, *settings, self.roles.normed, *ending)
+        endings = [{}, *({ending: v} for ending in ("factor", "cap") for v in floats)]
+        choices: dict[str, Iterable[Any]] = {
+            "calls_holder": (True, False) if holder else (False,),
+            "cast": Cast,
+            "bias": (True, False) if has_bias else (False,),
+            "autocast": (True, False),
+            "widen": (False, True),
+            "flatten": (False, True),
+        }
+        for ending, values in itertools.product(endings, itertools.product(*choices.values())):
+            fields = dict(zip(choices, values, strict=True)) | ending
+            yield Logits(holder, normed=self.roles.normed, **fields)
 
     def _choices(self, logits: Logits, returns: Returns, top_k: int) -> Iterator[RouterForm]:
-        roles, setting = self.roles, lambda name: self.read.get((name,))
-        rule = RoutingRule(top_k)
-        if (groups := setting("num_group")) and (method := setting("topk_method")) != "greedy":
+        roles, rule = self.roles, RoutingRule(top_k)
+        own = {path[-1]: value for path, value in self.read.items()}
+        if own.get("num_group") and (method := own.get("topk_method")) != "greedy":
+            groups, kept = own["num_group"], own["topk_group"]
             score = "max" if method == "group_limited_greedy" else "top2"
-            rule = rule._replace(groups=groups, top_groups=setting("topk_group"), group_score=score)
-        scales = [setting("routed_scaling_factor") or 1.0, *self._numbers(), 1 / top_k]
+            rule = rule._replace(groups=groups, top_groups=kept, group_score=score)
+        numbers = [value for value in own.values() if type(value) in (int, float)]
+        scales = [own.get("routed_scaling_factor", 1.0), *numbers, 1.0, 1 / top_k]
         given = (True, False) if roles.bias_given else (False,)
         options = itertools.product(dict.fromkeys(scales), _SCORINGS, (True, False), given)
         for scale, scoring, normalize, bias_given in options:
