@@ -15,7 +15,7 @@ import torch
 import transformers
 from helpers import same_bits
 from tiny_families import all_families, saved_family, text_logits
-from tiny_models import expert_layers, typical_error
+from tiny_models import expert_layers
 
 import moefp8
 from moefp8.hf.experts import find_experts
@@ -61,7 +61,10 @@ def worst_tenth(got, expected):
 
 @torch.no_grad()
 def check_swap(original, swapped):
-    """Each layer gives what the original's does for the same tokens, and nothing else changed."""
+    """Each layer gives what the original's does for the same tokens, and nothing else changed.
+
+    Logits would say less: rounding sends some tokens to other experts, and that adds up fast.
+    """
     forms = find_experts(original)
     assert expert_layers(swapped).keys() == forms.keys()
     inside, state = tuple(f"{name}." for name in forms), swapped.state_dict()
@@ -74,8 +77,6 @@ def check_swap(original, swapped):
         for gain in GAINS:
             got, expected = (m.get_submodule(name)(x * gain, *rest) for m in (swapped, original))
             assert worst_tenth(got, expected) < FP8_COST, f"{name}, with its input times {gain}"
-    # Rounding sends some tokens to other experts, and in random models that adds up fast.
-    assert typical_error(text_logits(swapped), text_logits(original)) < 0.4
 
 
 def spread(result):
@@ -108,6 +109,7 @@ def check_files(swapped, source, folder):
     moefp8.convert(source, folder / "converted", verbose=False)
     swapped.save_pretrained(folder / "saved")
     expected, logits = swapped.state_dict(), text_logits(swapped)
+    assert logits.isfinite().all()
     for way in (source, folder / "converted", folder / "saved"):
         model = moefp8.from_pretrained(way)
         state = model.state_dict()

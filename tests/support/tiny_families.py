@@ -47,6 +47,7 @@ EXTRAS = {
     "Qwen3OmniMoeTalkerConfig": {"spatial_merge_size": 2},
     "bailing_hybrid": HYBRID | {"expert_swiglu_limit_list": LIMITS},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "diffusion_gemma": {"vision_config": {"hidden_size": WIDTH, "num_hidden_layers": 1}},
     "doge": {"is_moe": True, "num_experts": 16},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_audio_encoder": {"adapter_input_size": WIDTH},
@@ -137,7 +138,11 @@ def family_model(family, **changes):
             tensor += torch.randn_like(tensor) / 10
         elif tensor.is_floating_point() and tensor.dim() > 1:
             tensor.normal_(std=0.5 if key.endswith("proj_bias") else WIDTH**-0.5)
-    return model.bfloat16().eval()
+    model.bfloat16()
+    for module in model.modules():
+        if type(module).__name__ == "Inkling2TopKRouter":  # it takes only a float32 weight
+            module.float()
+    return model.eval()
 
 
 def saved_family(family, folder):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from family_census import FP8_COST, calls_of, check_swap, worst_tenth
 from helpers import LAYER_BOUND, random_routing, row_error, same_bits
-from tiny_families import family_model, has_family, saved_family, text_logits
+from tiny_families import family_model, has_family, text_logits
 from tiny_models import expert_layers, tiny_model, typical_error
 
 import moefp8
@@ -32,8 +32,8 @@ PRESENT = [family for family in KINDS if has_family(family)]
 
 
 @pytest.mark.parametrize("family", PRESENT)
-def test_each_kind_is_fused_and_computes_what_the_family_does(family, tmp_path):
-    original = saved_family(family, tmp_path)
+def test_each_kind_is_fused_and_computes_what_the_family_does(family):
+    original = family_model(family)
     swapped = moefp8.replace_experts(copy.deepcopy(original))
     check_swap(original, swapped)
     layers = [*expert_layers(swapped).values()]
@@ -53,8 +53,8 @@ def test_each_kind_is_fused_and_computes_what_the_family_does(family, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", PRESENT)
-def test_each_kind_gives_on_the_kernels_what_it_gives_on_a_cpu(family, tmp_path):
-    twin = moefp8.replace_experts(saved_family(family, tmp_path))
+def test_each_kind_gives_on_the_kernels_what_it_gives_on_a_cpu(family):
+    twin = moefp8.replace_experts(family_model(family))
     moefp8.replace_routers(twin, strict=False)
     model = copy.deepcopy(twin).cuda()
     with torch.no_grad():
