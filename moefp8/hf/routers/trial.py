@@ -99,7 +99,8 @@ class Trial:
 
     def _logits(self, returns: Returns) -> tuple[Logits, Returns]:
         """The cheapest way to the same bits, in each type, shape and mode that the router takes."""
-        few, full = self.x[..., 63::64, :], self.weights
+        # A product with a bias rounds in another way for strided tokens.
+        few, full = self.x[..., 63::64, :].contiguous(), self.weights
         half = {name: weight.bfloat16() for name, weight in full.items()}
         cases = [_Case(x, w) for x in (few, few.bfloat16()) for w in (full, half)]
         cases += [_Case(few, full, autocast=True), _Case(few.reshape(2, -1, few.shape[-1]), full)]

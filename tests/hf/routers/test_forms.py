@@ -8,8 +8,11 @@ from family_census import calls_of, check_routers
 from tiny_families import family_model, has_family, text_logits
 from tiny_models import expert_layers, tiny_model, typical_error
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModel
 
 import moefp8
+from moefp8.hf.experts import find_experts
+from moefp8.hf.routers.recognition import find_router
 
 # For each family, what its first router runs beside `route`, in a model that is all BF16.
 KINDS = {
@@ -93,6 +96,25 @@ def test_a_change_in_the_config_or_in_a_child_holds_at_once():
     router, args = router_calls(deepseek)[-1]
     router.score_fn = torch.nn.Sigmoid()
     assert all(map(torch.equal, router(*args), type(router).forward(router, *args)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "rule"),
+    [
+        ("gpt_oss", {}, {"top_k": 4, "scoring": "softmax", "normalize": True}),
+        ("openai_privacy_filter", {}, {"top_k": 4, "scale": 0.25}),
+        ("deepseek_v3", {"first_k_dense_replace": 0}, {"groups": 8, "top_groups": 4, "scale": 2.5}),
+        ("deepseek_v4", {}, {"top_k": 6, "scoring": "sqrt_softplus", "scale": 1.5}),
+        ("laguna", {"moe_router_logit_softcapping": 30.0}, {"scoring": "sigmoid"}),
+    ],
+)
+def test_routers_of_true_size_are_recognised(model_type, changes, rule):
+    with torch.device("meta"):
+        model = AutoModel.from_config(AutoConfig.for_model(model_type, **changes)).eval()
+    name, form = [*find_experts(model).items()][-1]
+    form.install(model, name, form.build(model.get_submodule(name)))
+    _, found = find_router(model, name, {})
+    assert found.rule == found.rule._replace(**rule)
 
 
 def test_a_bias_may_come_by_keyword():
