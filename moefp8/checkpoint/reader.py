@@ -1,9 +1,13 @@
 """Reading a folder of safetensors files."""
 
+import contextlib
+import functools
 import json
-from collections.abc import Iterable
+import os
+import warnings
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -11,10 +15,13 @@ from torch import Tensor
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-OWN_INDEX = "moefp8.safetensors.index.json"  # of weights that other loaders would misread
+OWN_STEM = "moefp8"  # of the files that other loaders would misread
+OWN_INDEX = f"{OWN_STEM}.safetensors.index.json"
 ENTRY_POINTS = (SINGLE_FILE, INDEX, OWN_INDEX)  # a folder is read from the first that it holds
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 VERSION_KEY, VERSION = "moefp8_format", "1"  # in the metadata of each file that moefp8 writes
+OPEN_FILES = 64  # each opening parses a header, but a process may hold only so many
+_POINTER = b"version https://git-lfs"
 
 
 class Stored(NamedTuple):
@@ -30,7 +37,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, with or without a byte-order mark."""
     try:
         value = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
@@ -40,7 +47,11 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_index(path: Path) -> dict[str, str]:
     """Each tensor's file. Paths are judged as written, since the hub cache is made of links."""
     files = read_json(path).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+    if (
+        not files
+        or not isinstance(files, dict)
+        or not all(isinstance(name, str) for name in files.values())
+    ):
         raise ValueError(f'{path} must have a "weight_map" from tensor names to file names')
     for name in set(files.values()):
         for form in (PurePosixPath(name), PureWindowsPath(name)):
@@ -52,10 +63,29 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def entry_point(folder: Path) -> Path:
-    for name in ENTRY_POINTS:
-        if (folder / name).exists():
-            return folder / name
-    raise _no_weights(folder, any((folder / name).exists() for name in PICKLES))
+    """The file that says what the folder's tensors are: the one that transformers would take."""
+    found = [folder / name for name in ENTRY_POINTS if os.path.lexists(folder / name)]
+    if not found and any((folder / name).exists() for name in PICKLES):
+        raise ValueError(
+            f"{folder} is a pickle checkpoint ({PICKLES[0]}), which can run code as it loads. "
+            "moefp8 reads only safetensors: if you trust it, load it with transformers and call "
+            "save_pretrained"
+        )
+    if not found:
+        raise FileNotFoundError(f"{folder} holds neither {SINGLE_FILE} nor {INDEX}")
+    if found[0].name == SINGLE_FILE and len(found) > 1:
+        with contextlib.suppress(OSError, ValueError):  # an index left from an earlier save
+            shards = set(read_index(found[1]).values())
+            if all((folder / name).exists() for name in shards):
+                if SINGLE_FILE in shards and len(shards) > 1:
+                    return found[1]
+                if SINGLE_FILE not in shards:
+                    warnings.warn(
+                        f"{folder} holds two checkpoints. {SINGLE_FILE} is read, as transformers "
+                        f"would: remove it to read the shards of {found[1].name}",
+                        stacklevel=1,
+                    )
+    return found[0]
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -63,33 +93,58 @@ def shard_names(folder: Path) -> list[str]:
     return [SINGLE_FILE] if entry.name == SINGLE_FILE else sorted(set(read_index(entry).values()))
 
 
-def _no_weights(source: object, pickled: bool) -> Exception:
-    if pickled:
-        return ValueError(
-            f"{source} is a pickle checkpoint ({PICKLES[0]}), which can run code as it loads. "
-            "moefp8 reads only safetensors: if you trust it, load it with transformers and call "
-            "save_pretrained"
-        )
-    return FileNotFoundError(f"{source} holds neither {SINGLE_FILE} nor {INDEX}")
+def open_file(file: Path) -> Any:
+    try:
+        with file.open("rb") as raw:  # safetensors calls every failure a missing file
+            start = raw.read(len(_POINTER))
+    except FileNotFoundError:
+        raise FileNotFoundError(f"the weights file {file} is missing") from None
+    if start == _POINTER:
+        raise ValueError(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`")
+    try:
+        # A memory map would count toward resident memory.
+        return safe_open(file, "pt", backend="pread")
+    except SafetensorError as error:
+        raise ValueError(f"{file} is truncated or is no safetensors file: {error}") from None
+
+
+def read_header(file: Path, handle: Any) -> Iterator[tuple[str, Stored]]:
+    version = (handle.metadata() or {}).get(VERSION_KEY)
+    if version not in (None, VERSION):
+        raise ValueError(f"{file} is in moefp8's format {version}: upgrade moefp8 to read it")
+    ours = bool(version) or file.name.startswith(f"{OWN_STEM}-")  # tools drop the metadata
+    for name in handle.offset_keys():
+        part = handle.get_slice(name)
+        yield name, Stored(file, part.get_dtype(), tuple(part.get_shape()), ours)
 
 
 class Checkpoint:
-    """The tensors of a model's folder. Opening it checks every file's header and length."""
+    """The tensors of a model's folder. Opening it checks every file's header and length.
+
+    Where there is an index, a tensor counts only in the file that the index puts it in. One that
+    is not there is `absent`, which is an error only if the model needs it.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        entry = entry_point(folder)
-        index = {} if entry.name == SINGLE_FILE else read_index(entry)
-        self.files = [folder / name for name in sorted(set(index.values()))] or [entry]
+        self.folder, self.entry = folder, entry_point(folder)
+        self._open = functools.lru_cache(OPEN_FILES)(open_file)
+        single = self.entry.name == SINGLE_FILE
+        index = {} if single else read_index(self.entry)
+        listed = [folder / name for name in sorted(set(index.values()))]
+        self.files = [self.entry] if single else [file for file in listed if file.exists()]
         self.tensors: dict[str, Stored] = {}
-        self._last: tuple[Path, Any] | None = None
+        self.unlisted: set[str] = set()
         for file in self.files:
-            for name, stored in self._header(file):
-                # Of two tensors with one name, the index says which counts.
-                if name not in index or folder / index[name] == file:
+            for name, stored in read_header(file, self._open(file)):
+                if single or (name in index and folder / index[name] == file):
                     self.tensors[name] = stored
-        for name in index.keys() - self.tensors.keys():
-            raise ValueError(f"{entry} puts {name} in {index[name]}, which does not hold it")
+                elif name not in index:
+                    self.unlisted.add(name)
+        self.absent = {name: file for name, file in index.items() if name not in self.tensors}
+
+    def refuse_absent(self, name: str) -> NoReturn:
+        self._open(self.folder / self.absent[name])  # which names a missing file
+        raise ValueError(f"{self.entry} puts {name} in {self.absent[name]}, which does not hold it")
 
     def read(self, name: str) -> Tensor:
         file = self.tensors[name].file
@@ -97,24 +152,3 @@ class Checkpoint:
             return self._open(file).get_tensor(name)
         except SafetensorError as error:
             raise ValueError(f"cannot read {name} from {file}: {error}") from None
-
-    def _open(self, file: Path) -> Any:
-        """One file stays open: a checkpoint can have more than a process may hold."""
-        if self._last is None or self._last[0] != file:
-            # A memory map would count toward resident memory.
-            self._last = file, safe_open(file, "pt", backend="pread")
-        return self._last[1]
-
-    def _header(self, file: Path) -> Iterable[tuple[str, Stored]]:
-        if not file.is_file():
-            raise FileNotFoundError(f"the weights file {file} is missing")
-        try:
-            handle = self._open(file)
-        except SafetensorError as error:
-            raise ValueError(f"{file} is truncated or is no safetensors file: {error}") from None
-        version = (handle.metadata() or {}).get(VERSION_KEY)
-        if version not in (None, VERSION):
-            raise ValueError(f"{file} is in moefp8's format {version}: upgrade moefp8 to read it")
-        for name in handle.offset_keys():
-            part = handle.get_slice(name)
-            yield name, Stored(file, part.get_dtype(), tuple(part.get_shape()), bool(version))

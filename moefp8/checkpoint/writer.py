@@ -1,17 +1,20 @@
 """Writing an FP8 checkpoint: shards, their index, the config and a notice for other loaders."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accelerate.utils import convert_file_size_to_int
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from moefp8.checkpoint.reader import INDEX, OWN_INDEX, SINGLE_FILE, VERSION, VERSION_KEY
+from moefp8.checkpoint.reader import INDEX, OWN_INDEX, OWN_STEM, SINGLE_FILE, VERSION, VERSION_KEY
 from moefp8.core.constants import SCALE_BLOCK
 
 README = "README.md"
@@ -22,6 +25,7 @@ Only `moefp8.from_pretrained` is known to read these FP8 weights right, because 
 The weight files have names of their own, so that other loaders stop instead of misreading them.
 Do not rename them.
 """
+_EARLIER_NOTICE = re.compile(rf"(?s)(\n\n)?{NOTICE_TITLE}.*?Do not rename them\.\n".encode())
 
 
 class Entry(NamedTuple):
@@ -62,7 +66,7 @@ class Contents:
             filled += entry.size
         if len(groups) == 1 and not self.private:
             return {SINGLE_FILE: groups[0]}
-        stem = "moefp8" if self.private else "model"
+        stem = OWN_STEM if self.private else "model"
         return {
             f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors": group
             for number, group in enumerate(groups, 1)
@@ -83,9 +87,27 @@ class Contents:
         """Say in the README, below whatever it holds, if only moefp8 reads this folder."""
         path = folder / README
         text = path.read_bytes() if path.exists() else b""
-        if self.private and NOTICE_TITLE.encode() not in text:
+        card = _EARLIER_NOTICE.sub(b"", text)  # which spoke of the weights that were here before
+        if self.private:
             notice = _NOTICE.format(reason=self.private).encode()
-            replace_file(path, text + b"\n\n" + notice if text else notice)
+            card = card + b"\n\n" + notice if card else notice
+        if card != text:
+            replace_file(path, card)
+
+
+def shard_limit(option: str, size: Any) -> int:
+    """Bytes, from a number or from text such as "1GB"."""
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        limit = (
+            convert_file_size_to_int(size.strip())
+            if isinstance(size, str) and not size.isdecimal()
+            else int(size)
+        )
+        if limit > 0:
+            return limit
+    raise ValueError(
+        f'{option} must be a number of bytes above 0 or a size like "1GB", got {size!r}'
+    )
 
 
 def write_shard(path: Path, entries: Iterable[Entry]) -> None:

@@ -20,7 +20,7 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
     """It first refuses all that can be refused before the weights are read."""
     choose_device_map(args.device)
     source = Source(args.model, {"revision": args.revision})
-    source.granularities()
+    source.declared()
     return source.tokenizer(args.trust_remote_code)
 
 

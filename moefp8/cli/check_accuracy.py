@@ -4,14 +4,12 @@ import argparse
 import gc
 import math
 
-from transformers import AutoModelForCausalLM
-
 from moefp8.cli.devices import choose_device_map
 from moefp8.cli.text import decoded
 from moefp8.diagnostics import accuracy
 from moefp8.hf import from_pretrained
-from moefp8.hf.experts import find_experts
-from moefp8.hf.source import Source, skeleton
+from moefp8.hf.loading import load_unquantized
+from moefp8.hf.source import Source, open_floats
 
 
 def check_accuracy(args: argparse.Namespace) -> bool:
@@ -19,25 +17,18 @@ def check_accuracy(args: argparse.Namespace) -> bool:
     text = decoded(args.text.read_bytes(), f"--text {args.text}") if args.text else None
     source = Source(args.model, {"revision": args.revision})
     original = Source(args.against) if args.against else source
-    source.granularities()
-    if original.quantization():
+    source.declared()
+    original.declared()
+    texts = accuracy.windows(source.tokenizer(args.trust_remote_code), text)
+    if (opened := open_floats(original)) is None:
         raise ValueError(
             f"{original.name} is quantised, so it cannot be the baseline: name the BF16 original "
             "with --against"
         )
-    config = original.config()[0]
-    find_experts(skeleton(config))
-    texts = accuracy.windows(source.tokenizer(args.trust_remote_code), text)
-    original.checkpoint()  # which refuses pickles, and names a damaged file
 
     # One model at a time, since the two may not fit together.
     device_map = choose_device_map(args.device)
-    model = AutoModelForCausalLM.from_pretrained(
-        original.name,
-        config=config,
-        revision=None if args.against else args.revision,
-        device_map=device_map,
-    )
+    model = load_unquantized(opened, device_map=device_map)
     dtype, exact = model.dtype, accuracy.predict(model, texts)
     del model
     gc.collect()

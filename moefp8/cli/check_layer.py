@@ -13,34 +13,43 @@ from moefp8.core.constants import SCALE_BLOCK
 from moefp8.diagnostics import timing
 from moefp8.diagnostics.selftest import FLOAT_BOUND, WIDTH, random_routing, self_test, worst_row
 from moefp8.hf import compat
-from moefp8.hf.experts import ExpertsForm, find_experts
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
+from moefp8.hf.experts.callers import Call
 from moefp8.hf.random_weights import random_experts
 from moefp8.hf.source import Source, skeleton
+from moefp8.layers import FP4Experts
+from moefp8.quant import quantize_mxfp4
 
 GPU_TOKENS, CPU_TOKENS = (1, 32, 256, 4096), (1, 16, 128)
 GPU_ROUTINGS = 8  # one routing's experts would stay in the L2 cache from call to call
 GATHER_LIMIT = 4 << 30  # bytes: batched_mm copies an expert's weights for each of its tokens
+_TOP_K = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
 Batch = tuple[Tensor, Tensor, Tensor]
 
 
 @torch.no_grad()
 def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
-    config = Source(args.model, {"revision": args.revision}).config()[0]
+    source = Source(args.model, {"revision": args.revision})
+    mxfp4, config = source.expected().mxfp4, source.config()[0]
     model = skeleton(config)
     forms = find_experts(model)
     name, form = next(iter(forms.items()))
     top_k = _top_k(model, name)
     # The dtype that `precompile` takes by default, so that its cache serves this command too.
     dtype = config.dtype if config.dtype in checks.FLOATS else torch.bfloat16
-    kind = "fused SwiGLU" if form.fused else "their own activation or biases, which are not fused"
+    kind = f"fused {form.activation or 'SwiGLU'}" if form.fused else "their own code, not fused"
+    kind += ", in MXFP4" if mxfp4 else ""
     print(
         f"Model:  {len(forms)} layers of {form.experts} experts, top-{top_k}, "
         f"{form.hidden} -> {form.inter}, with {kind}\nSelf-test:"
     )
     widths = (WIDTH + size % SCALE_BLOCK for size in (form.hidden, form.inter))
-    if not self_test(device, dtype, next(widths), next(widths), form.activation):
+    if not self_test(device, dtype, next(widths), next(widths), form.activation, mxfp4):
         return False
 
+    if form.call is Call.DENSE:
+        print("Not timed: the BF16 module runs every expert on every token")
+        return True
     weights = 3 * form.experts * form.hidden * form.inter
     needed = 1.1 * weights * (torch.bfloat16.itemsize + 1)
     on_gpu = device.type == "cuda"
@@ -50,10 +59,11 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
         return True
     exact = model.get_submodule(name)
     random_experts(exact, form, device)
-    layer = form.build(exact)
+    layer = _mxfp4_layer(exact, form) if mxfp4 else form.build(exact)
 
+    bits = 4 if mxfp4 else 8
     print(f"One layer with random weights{', in CUDA graphs' if on_gpu else ''}:")
-    print("tokens     FP8 ms    BF16 ms   speed-up   worst row   BF16 implementation")
+    print(f"tokens     FP{bits} ms    BF16 ms   speed-up   worst row   BF16 implementation")
     passed = True
     for tokens in args.tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS):
         batches = [
@@ -62,7 +72,7 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
         ours = _time(layer, [(x.to(dtype), ids, gates) for x, ids, gates in batches], device)
         theirs, implementation = _fastest_bf16(exact, form, batches, device)
         x, ids, gates = batches[0]
-        error = worst_row(layer(x.to(dtype), ids, gates), exact(x, ids, gates))
+        error = worst_row(layer(x.to(dtype), ids, gates), _called(exact, form)(x, ids, gates))
         passed &= error <= FLOAT_BOUND
         print(
             f"{tokens:>6} {ours * 1e3:>10.3f} {theirs * 1e3:>10.3f} {theirs / ours:>9.2f}x "
@@ -72,10 +82,34 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     return passed
 
 
+def _mxfp4_layer(module: Any, form: ExpertsForm) -> FP4Experts:
+    """The module's weights are rounded to MXFP4 too, so that both compute the same."""
+    weights: list[Tensor] = []
+    for leaf in WEIGHTS:
+        held = [form.stacked(module.get_parameter(name)) for name in form.names(leaf)]
+        views = [
+            w for e in range(form.experts) for t in held for w in form.packing(leaf).split(t[e])
+        ]
+        rounded = [quantize_mxfp4(view) for view in views]
+        for view, weight in zip(views, rounded, strict=True):
+            view.copy_(weight.dequantize())
+        weights += [
+            torch.cat(ts).unflatten(0, (form.experts, -1)) for ts in zip(*rounded, strict=True)
+        ]
+    return form.build_mxfp4(module, *weights)
+
+
+def _called(module: Any, form: ExpertsForm) -> Any:
+    """The BF16 module as a function of rows, ids and gates."""
+    if form.call is Call.FLAT_ROUTING:
+        return lambda x, ids, gates: module(x[None], ids, gates)[0]
+    return module
+
+
 def _top_k(model: Any, experts: str) -> int:
     block = model.get_submodule(experts.rpartition(".")[0])
-    found = [getattr(module, "top_k", None) for module in block.modules()]
-    for value in (*found, getattr(model.config, "num_experts_per_tok", None)):
+    holders = (*block.modules(), model.config.get_text_config())
+    for value in (getattr(holder, name, None) for name in _TOP_K for holder in holders):
         if isinstance(value, int):
             return value
     raise ValueError("the config does not say how many experts a token takes")
@@ -107,11 +141,11 @@ def _fastest_bf16(
         for name in ("grouped_mm", "batched_mm") if gathered < GATHER_LIMIT else ("grouped_mm",):
             compat.set_experts_implementation(module.config, name)
             try:
-                times[name] = _time(module, batches, device)
+                times[name] = _time(_called(module, form), batches, device)
             except RuntimeError:  # it lacks this device or these sizes, or cannot be captured
                 continue
         compat.set_experts_implementation(module.config, "eager")
-    times["eager"] = _time(module, batches[:1], device, graph=False)
+    times["eager"] = _time(_called(module, form), batches[:1], device, graph=False)
     best = min(times, key=times.__getitem__)
     if best != "eager":
         compat.set_experts_implementation(module.config, best)

@@ -20,9 +20,13 @@ def run(args: argparse.Namespace) -> int:
     if dtype not in checks.FLOATS:
         dtype = torch.bfloat16
     specs = kernels.router_specs()
-    for form in find_experts(skeleton(config)).values():
-        specs += kernels.expert_specs(form.inter, dtype, form.fused, loop)
-    if source.quantization():  # attention and dense layers may be FP8 too
+    model, expected = skeleton(config), source.expected()
+    for name, form in find_experts(model).items():
+        build = form.build_mxfp4 if expected.mxfp4 else form.build
+        record = build(model.get_submodule(name)).as_record()
+        specs += kernels.layer_specs(record, dtype, loop)
+        specs += kernels.served_specs(record, dtype, loop)
+    if expected.fp8:  # attention and dense layers may be FP8 too
         specs += kernels.linear_specs(dtype, loop)
     specs = list(dict.fromkeys(specs))
 

@@ -1,6 +1,7 @@
 """What FP8 costs a model: its predictions beside those of the float model."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Sequence
 from importlib import resources
@@ -51,7 +52,15 @@ def windows(tokenizer: Any, text: str | None = None) -> list[Tensor]:
 @torch.no_grad()
 def predict(model: Any, texts: Sequence[Tensor]) -> list[Tensor]:
     """The logits [tokens, vocabulary] of each window, on the CPU."""
-    return [model(text[None].to(model.device), use_cache=False).logits[0].cpu() for text in texts]
+    for part in model.modules():  # the model itself, or the part of it that reads and writes text
+        reads = "input_ids" in inspect.signature(part.forward).parameters
+        if reads and getattr(part, "get_output_embeddings", lambda: None)() is not None:
+            size = part.get_input_embeddings().weight.shape[0]
+            if (largest := max(int(text.max()) for text in texts)) >= size:
+                raise ValueError(f"the tokenizer gives id {largest}, and the model has {size} ids")
+            inputs = (text[None].to(part.device) for text in texts)
+            return [part(input_ids=ids, use_cache=False).logits[0].cpu() for ids in inputs]
+    raise ValueError(f"{type(model).__name__} does not predict text")
 
 
 def compare(texts: Sequence[Tensor], exact: Sequence[Tensor], fp8: Sequence[Tensor]) -> Accuracy:

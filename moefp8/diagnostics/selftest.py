@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from moefp8 import reference
-from moefp8.layers import FP8Experts
+from moefp8.core.experts import parts_of
+from moefp8.layers import FP4Experts, FP8Experts
+from moefp8.quant import quantize_mxfp4
 
 EXPERTS, TOP_K, WIDTH = 8, 2, 512
 TOKENS = (1, 33, 700)
@@ -33,13 +35,17 @@ def self_test(
     hidden: int = WIDTH,
     inter: int = WIDTH,
     activation: Any = None,
+    mxfp4: bool = False,
 ) -> bool:
     """Print the worst row at each token count, and return whether all are within bounds."""
     # Experts of different sizes, so that a scale from the wrong place shows.
     sizes = torch.logspace(-0.3, 0.3, EXPERTS)[:, None, None]
-    gate_up = torch.randn(EXPERTS, 2 * inter, hidden) * sizes / hidden**0.5
+    parts = parts_of(activation)
+    gate_up = torch.randn(EXPERTS, parts * inter, hidden) * sizes / hidden**0.5
     down = torch.randn(EXPERTS, hidden, inter) / sizes / inter**0.5
-    twin = FP8Experts.from_float(gate_up, down, activation=activation)
+    if mxfp4:  # such weights are given, so their rounding is no error of ours
+        gate_up, down = (quantize_mxfp4(weight).dequantize() for weight in (gate_up, down))
+    twin = (FP4Experts if mxfp4 else FP8Experts).from_float(gate_up, down, activation=activation)
     layer = copy.deepcopy(twin).to(device)
     passed = True
     for tokens in TOKENS:
@@ -48,7 +54,8 @@ def self_test(
         exact = torch.zeros(tokens, hidden)
         for e in range(EXPERTS):
             token, slot = torch.where(ids == e)
-            inner = (activation or reference.swiglu)(*(x[token].float() @ gate_up[e].T).chunk(2, 1))
+            rows = (x[token].float() @ gate_up[e].T).chunk(parts, 1)
+            inner = (activation or reference.swiglu)(rows[0], rows[-1])
             exact[token] += inner @ down[e].T * gates[token, slot, None]
 
         y = layer(x.to(device), ids.to(device), gates.to(device))

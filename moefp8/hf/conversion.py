@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from moefp8.checkpoint import formats, partial, reader, writer
-from moefp8.checkpoint.weights import SCALE_SUFFIX, Weights, relative_error, stack_experts
+from moefp8.checkpoint import partial, reader, writer
+from moefp8.checkpoint.stored import DTYPES, Stack, Weights
+from moefp8.checkpoint.weights import SCALE_SUFFIX, relative_error
 from moefp8.checkpoint.writer import Contents, Entry
-from moefp8.hf.compat import dot_natural_key
-from moefp8.hf.layout import Layout
-from moefp8.hf.source import Source, skeleton
-from moefp8.reference import Pair
+from moefp8.core.tensors import FP8Tensor
+from moefp8.hf import compat
+from moefp8.hf.layout import Leaf, Reading
+from moefp8.hf.source import Source, open_floats
+from moefp8.hf.source.architecture import without_quantization
 
 SHARD_BYTES = 300_000_000  # a shard is built in memory, and with heap gaps takes twice this
 _MIB = 1 << 20
-_ITEM_SIZES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ def convert(
     *,
     linears: bool = False,
     verbose: bool = True,
-    shard_bytes: int = SHARD_BYTES,
+    shard_bytes: int | str = SHARD_BYTES,
     **download_options: Any,
 ) -> Conversion:
     """Write a BF16, FP16 or FP32 checkpoint again, with its experts in block-scaled FP8.
@@ -69,14 +70,13 @@ def convert(
     source, destination = Source(name_or_folder, download_options), Path(destination).expanduser()
     for option in download_options:
         raise TypeError(f"convert has no option {option}")
+    shard_bytes = writer.shard_limit("shard_bytes", shard_bytes)
     partial.check_destination(destination, source.folder)
-    if quantization := source.quantization():
-        formats.granularities(quantization)
-    layout = Layout(skeleton(source.config()[0]))
-    weights = None if quantization else Weights(source.checkpoint(), formats.ANY)
-    if weights is None or any(map(weights.is_fp8, weights.names)):
-        raise ValueError(f"{source.name} is FP8 already: load it with moefp8.from_pretrained")
-    plan = _Plan(weights, layout, linears)
+    if (opened := open_floats(source)) is None:
+        kind = "MXFP4" if source.expected().mxfp4 else "FP8"
+        raise ValueError(f"{source.name} is {kind} already: load it with moefp8.from_pretrained")
+    _, weights, reading = opened
+    plan = _Plan(weights, reading, linears)
     shards, files = plan.contents.shards(shard_bytes), weights.checkpoint.files
     job = {
         "format": reader.VERSION,
@@ -103,10 +103,11 @@ def convert(
                 writer.write_shard(folder / name, _counted(shards[name], bar))
                 journal.record(name, worst=plan.worst)
         for file in source.side_files():
-            _carry(file, folder / file.name)
+            _carry(file, folder / file.relative_to(source.folder))
         plan.contents.write_notice(folder)
         plan.contents.write_index(folder, list(shards))
-        config = source.settings | {"quantization_config": plan.contents.quantization_config()}
+        config = without_quantization(source.settings)
+        config["quantization_config"] = plan.contents.quantization_config()
         writer.write_json(folder / reader.CONFIG, config)  # last: no loader starts without it
 
     error, tensor = max(tuple(notes["worst"]) for notes in journal.done.values())
@@ -127,49 +128,69 @@ def _counted(entries: list[Entry], bar: tqdm) -> Iterator[Entry]:
 def _carry(file: Path, copy: Path) -> None:
     data = file.read_bytes()
     if file.suffix == ".json":  # transformers reads only UTF-8 with no byte-order mark
-        data = data.decode(json.detect_encoding(data)).encode()
+        data = data.decode(json.detect_encoding(data), "surrogateescape").encode(
+            errors="surrogateescape"
+        )
+    copy.parent.mkdir(parents=True, exist_ok=True)
     copy.write_bytes(data)
 
 
 class _Plan:
     """What becomes of each tensor of the source. `worst` is the largest error since its reset."""
 
-    def __init__(self, weights: Weights, layout: Layout, linears: bool) -> None:
-        self.weights, self.layout = weights, layout
+    def __init__(self, weights: Weights, reading: Reading, linears: bool) -> None:
+        self.weights, self.reading = weights, reading
         self.worst = (0.0, "")
-        self.contents = Contents()
-        stored = weights.checkpoint.tensors
-        layout.group_experts(stored)
-        layout.check_complete(stored)
-        kept, quantized = {}, []
-        for name in sorted(stored, key=dot_natural_key):
-            place, count = layout.locate(name), torch.Size(stored[name].shape).numel()
-            if layout.is_expert_weight(place) or (linears and layout.worth_quantizing(place)):
-                entry = Entry(count, functools.partial(self._quantized, name))
-                quantized.append(name)
+        layout, stored = reading.layout, weights.checkpoint.tensors
+        entries: dict[str, Entry] = {}
+
+        def add(names: list[str], produce: Any, *arguments: Any, itemsize: int = 1) -> None:
+            size = itemsize * sum(torch.Size(stored[name].shape).numel() for name in names)
+            entries[names[0]] = Entry(size, functools.partial(produce, *arguments))
+
+        for leaf, stacks in reading.stacks.items():
+            if reading.per_expert(leaf[0]):
+                for stack in stacks:
+                    add([stack.name], self._matrix, stack.name)
             else:
-                size = count * _ITEM_SIZES.get(stored[name].dtype, 2)
-                entry = Entry(size, functools.partial(self._kept, name))
+                add([stack.name for stack in stacks], self._fused, leaf)
+        for leaf, name in reading.small.items():
+            if not reading.per_expert(leaf[0]):
+                add([name], self._small, leaf)
+        done = {*entries, *(stack.name for stacks in reading.stacks.values() for stack in stacks)}
+        kept, quantized = {}, []
+        for name in stored.keys() - done:
+            place = layout.locate(name)
+            if linears and layout.worth_quantizing(place):
+                add([name], self._matrix, name)
+                quantized.append(place.module)
+                continue
+            dtype = DTYPES.get(stored[name].dtype, torch.float32)
+            add([name], self._kept, name, itemsize=dtype.itemsize)
+            if dtype.itemsize > 1:
                 kept[name] = len(stored[name].shape)
-            self.contents.entries.append(entry)
-        self.contents.float_linears = layout.float_linears(kept)
-        self.contents.private = layout.private_reason(quantized)
+        self.contents = Contents(
+            [entries[name] for name in sorted(entries, key=compat.natural_order)],
+            layout.float_linears(kept, quantized),
+            reading.private_reason(quantized),
+        )
 
     def _kept(self, name: str) -> dict[str, Tensor]:
-        place, tensor = self.layout.locate(name), self.weights.checkpoint.read(name)
-        if form := self.layout.forms.get(place.module):
-            return {place.key: form.bias(place.leaf, tensor)}
-        return {name: tensor}
+        return {name: self.weights.checkpoint.read(name)}
 
-    def _quantized(self, name: str) -> dict[str, Tensor]:
-        def observe(exact: Tensor, rounded: Pair) -> None:
-            self.worst = max(self.worst, (relative_error(exact, rounded), name))
+    def _small(self, leaf: Leaf) -> dict[str, Tensor]:
+        tensor = self.weights.floats(self.reading.small[leaf])
+        return {".".join(leaf): self.reading.in_layer_order(leaf, tensor)}
 
-        place, stored = self.layout.locate(name), self.weights.checkpoint.tensors[name]
-        if len(stored.shape) == 2:  # blocks are square, so a transposed matrix can stay so
-            ((data, scale),) = self.weights.matrices(name, observe=observe)
-            return {name: data, name + SCALE_SUFFIX: scale}
-        packing = self.layout.packing(place, stored)
-        pieces = self.weights.matrices(name, packing, observe=observe)
-        data, scale = stack_experts(pieces, stored.shape[0], packing.parts, "cpu")
-        return {place.key: data, place.key + SCALE_SUFFIX: scale}
+    def _matrix(self, name: str) -> dict[str, Tensor]:
+        """Blocks are square, so a transposed matrix can stay so."""
+        ((_, (data, scale)),) = self.weights.matrices(Stack(name), "cpu", self._observe)
+        return {name: data, name + SCALE_SUFFIX: scale}
+
+    def _fused(self, leaf: Leaf) -> dict[str, Tensor]:
+        key, parts = ".".join(leaf), self.reading.layout.forms[leaf[0]].parts(leaf[1])
+        data, scale = self.weights.stacked(self.reading.stacks[leaf], parts, "cpu", self._observe)
+        return {key: data, key + SCALE_SUFFIX: scale}
+
+    def _observe(self, name: str, exact: Tensor, rounded: FP8Tensor) -> None:
+        self.worst = max(self.worst, (relative_error(exact, rounded), name))

@@ -4,20 +4,17 @@ import copy
 import functools
 import os
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
-from moefp8.checkpoint.weights import SCALE_SUFFIX, STORED_FLOATS, Weights, stack_experts
-from moefp8.hf import compat
-from moefp8.hf.layout import Layout
-from moefp8.hf.parallel import RankWeights
+from moefp8.checkpoint.stored import FLOATS, Weights
+from moefp8.hf import compat, origin
+from moefp8.hf.parallel import Ranks
 from moefp8.hf.quantizer import FP8ExpertsConfig
-from moefp8.hf.source import Source, skeleton
-from moefp8.reference import Pair
+from moefp8.hf.source import Opened, Source, open_model
+from moefp8.hf.supplier import Lazy, Supplier
 
 _SHARDING = "moefp8 does not split tensors. Use device_map, or expert_parallel=True"
 _REFUSED = {
@@ -26,7 +23,6 @@ _REFUSED = {
     "quantization_config": "the checkpoint says how it is quantised",
     "ignore_mismatched_sizes": "it fills no weight with random numbers",
 }
-_DTYPES = dict(zip(STORED_FLOATS, (torch.bfloat16, torch.float16, torch.float32), strict=True))
 
 
 def from_pretrained(
@@ -36,7 +32,7 @@ def from_pretrained(
     expert_parallel: Any = False,
     **options: Any,
 ) -> Any:
-    """Load a causal language model with FP8 experts, from a float or an FP8 checkpoint.
+    """Load a model with FP8 experts from a float or FP8 checkpoint, or with its MXFP4 experts.
 
     `options` are those of transformers, such as `device_map`, `dtype` and `revision`.
     With `expert_parallel`, True or a process group, each rank loads only its share of the experts.
@@ -46,34 +42,34 @@ def from_pretrained(
             raise ValueError(f"moefp8.from_pretrained does not support {option}: {reason}")
     quantization = FP8ExpertsConfig(batch_invariant)
     source = Source(name_or_folder, options)
-    granularities = source.granularities()
+    source.declared()
     dtypes = [options.pop(spelling, None) for spelling in ("dtype", "torch_dtype")]
     config = _config(source, options)
-    layout = Layout(skeleton(config), options.get("key_mapping"))
-    weights = Weights(source.checkpoint(), granularities)
-    supplier = Supplier(weights, layout)
-    if expert_parallel:
-        supplier.weights = weights = RankWeights(weights, layout, expert_parallel)
+    opened = open_model(source, config, options.get("key_mapping"))
+    weights, layout = opened.weights, opened.reading.layout
+    ranks = Ranks(layout.forms, expert_parallel) if expert_parallel else None
+    supplier = Supplier(weights, opened.reading, ranks.shares if ranks else {})
 
-    dtype = next((d for d in (*dtypes, config.dtype) if d not in (None, "auto")), supplier.dtype)
-    if type(layout.skeleton.config) is not type(config):  # the text part of a multimodal model
-        config = config.get_text_config()
-    if options.get("generation_config") is None:
-        options["generation_config"] = source.generation_config()
+    kind = type(layout.skeleton)
+    if options.get("generation_config") is None and layout.skeleton.can_generate():
+        settings = getattr(kind, "generation_config_class", GenerationConfig)
+        options["generation_config"] = source.generation_config(settings)
     vars(quantization)["supplier"] = supplier  # the quantiser takes it out again
-    result = type(layout.skeleton).from_pretrained(
+    result = kind.from_pretrained(
         None,
-        config=config,
-        state_dict=supplier.state,
+        config=opened.config,
+        state_dict=supplier.state(),
         quantization_config=quantization,
-        dtype=dtype,
+        dtype=_dtype(weights, *dtypes, config.dtype),
         **options,
     )
     model = result[0] if isinstance(result, tuple) else result
     model.name_or_path = model.config.name_or_path = source.name
-    compat.set_conversions_made(model, layout.used_transforms())
-    if isinstance(weights, RankWeights):
-        weights.connect(model)
+    compat.set_conversions_made(model, layout.conversions.used())
+    if ranks:
+        ranks.connect(model)
+    elif supplier.mxfp4:
+        origin.remember(model, weights, opened.reading, source.quantization())
     if weights.requantized:
         warnings.warn(
             f"{len(weights.requantized)} weights, such as {min(weights.requantized)}, have scales "
@@ -84,95 +80,42 @@ def from_pretrained(
     return result
 
 
+def load_unquantized(opened: Opened, **options: Any) -> Any:
+    """The float model as transformers builds it, from just the tensors that moefp8 would read."""
+    weights, layout = opened.weights, opened.reading.layout
+    names = filter(layout.knows, weights.tensors)
+    model, report = type(layout.skeleton).from_pretrained(
+        None,
+        config=opened.config,
+        state_dict={name: Lazy(functools.partial(weights.floats, name)) for name in names},
+        dtype=_dtype(weights, opened.config.dtype),
+        output_loading_info=True,
+        **options,
+    )
+    for key in sorted(report["missing_keys"]):
+        raise ValueError(f"transformers does not find {key} in {weights.checkpoint.folder}")
+    return model
+
+
+def _dtype(weights: Weights, *wishes: Any) -> Any:
+    """The first that was asked for, or else that of the largest float tensor."""
+    for wish in wishes:
+        if wish not in (None, "auto"):
+            return wish
+    floats = [t for t in weights.tensors.values() if t.dtype in FLOATS and t.dtype != "F64"]
+    largest = max(floats, key=lambda t: torch.Size(t.shape).numel(), default=None)
+    return FLOATS[largest.dtype] if largest else torch.bfloat16
+
+
 def _config(source: Source, options: dict[str, Any]) -> PreTrainedConfig:
     """The config to build the model from. Options that change it are taken out of `options`."""
     given = options.pop("config", None)
     if isinstance(given, PreTrainedConfig):
         config = copy.deepcopy(given)
-        vars(config).pop("quantization_config", None)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
         return config
     config, others = (source if given is None else Source(given)).config(**options)
     for taken in options.keys() - others.keys():
         del options[taken]
     return config
-
-
-class _Lazy:
-    """A tensor that is made when transformers asks for it, as a safetensors slice is."""
-
-    def __init__(self, make: Callable[[], Tensor]) -> None:
-        self._make = make
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._make()[index]
-
-
-class Supplier:
-    """A checkpoint as the state dict of the FP8 model, read and quantised one weight at a time."""
-
-    def __init__(self, weights: Weights, layout: Layout) -> None:
-        self.weights, self.layout = weights, layout
-        self.device_map: dict[str, Any] = {"": "cpu"}  # the quantiser sets it once it is known
-        self.linears: list[str] = []  # the modules that become FP8Linear
-        self.state: dict[str, _Lazy] = {}
-        self._waiting: dict[str, Tensor] = {}
-
-        stored = {name: weights.checkpoint.tensors[name] for name in weights.names}
-        for name in stored:
-            if layout.locate(name).known or name.endswith("pre_quant_scale"):
-                weights.check(name)
-        groups = layout.group_experts(stored)
-        layout.check_complete(stored)
-        self.is_fp8 = any(weights.is_fp8(names[0]) for names in groups.values())
-        largest = max(
-            stored.values(), key=lambda s: (s.dtype in _DTYPES, torch.Size(s.shape).numel())
-        )
-        self.dtype = _DTYPES.get(largest.dtype, torch.bfloat16)
-
-        for key, names in groups.items():
-            self._add_pair(key, functools.partial(self._experts, key, names))
-        for name in stored:
-            place = layout.locate(name)
-            if layout.is_expert_weight(place):
-                continue
-            if weights.is_fp8(name) and layout.takes_fp8_linear(place):
-                self.linears.append(place.module)
-                self._add_pair(place.key, functools.partial(self._linear, name), name)
-            else:
-                self.state[name] = _Lazy(functools.partial(self._floats, name))
-
-    def _add_pair(self, key: str, make: Callable[[], Pair], name: str | None = None) -> None:
-        """A weight and its scale are made together, and asked for one after the other."""
-        names = (name or key, key + SCALE_SUFFIX)
-
-        def take(wanted: str) -> Tensor:
-            if wanted not in self._waiting:
-                self._waiting.update(zip(names, make(), strict=True))
-            return self._waiting.pop(wanted)
-
-        self.state.update({wanted: _Lazy(functools.partial(take, wanted)) for wanted in names})
-
-    def _experts(self, key: str, names: list[str]) -> Pair:
-        place = self.layout.locate(names[0])
-        form = self.layout.forms[place.module]
-        device = torch.device(compat.get_device(self.device_map, key, valid_torch_device=True))
-        tensors = self.weights.checkpoint.tensors
-        pieces = (
-            piece
-            for name in names
-            for piece in self.weights.matrices(
-                name, self.layout.packing(place, tensors[name]), device
-            )
-        )
-        return stack_experts(pieces, form.experts, form.packing(place.leaf).parts, device)
-
-    def _linear(self, name: str) -> Pair:
-        ((data, scale),) = self.weights.matrices(name)
-        return data, scale.contiguous()
-
-    def _floats(self, name: str) -> Tensor:
-        place, tensor = self.layout.locate(name), self.weights.floats(name)
-        form = self.layout.forms.get(place.module)
-        if form is None or self.weights.checkpoint.tensors[name].ours:
-            return tensor
-        return form.bias(place.leaf, tensor)

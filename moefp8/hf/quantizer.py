@@ -8,15 +8,15 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.core import checks
+from moefp8.core.checks import FP8
 from moefp8.core.constants import blocks
-from moefp8.hf.compat import ConversionOps, mark_initialized
-from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
+from moefp8.hf import compat, on_load, ties
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner
+from moefp8.hf.layout import Layout
 from moefp8.hf.saving import install_save
-from moefp8.layers import FP8Experts, FP8Linear
+from moefp8.layers import FP4Experts, FP8Experts, FP8Linear
 from moefp8.layers.base import frozen
-from moefp8.reference import FP8
 
 METHOD = "moefp8"
 
@@ -51,11 +51,12 @@ class FP8ExpertsQuantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         self.supplier = vars(quantization_config).pop("supplier", None)
         self.forms: dict[str, ExpertsForm] = {}
+        self.operation: Any = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
         if not isinstance(device_map, dict):
             return
-        if "disk" in device_map.values() and not (self.supplier and self.supplier.is_fp8):
+        if "disk" in device_map.values() and not (self.supplier and self.supplier.is_quantized):
             raise ValueError(
                 "experts cannot be quantised on load with disk offload in device_map. Write an "
                 "FP8 checkpoint with `moefp8 convert`, and load that with moefp8.from_pretrained"
@@ -66,40 +67,69 @@ class FP8ExpertsQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError("moefp8 does not support tp_plan or distributed_config")
-        self.forms = self.supplier.layout.forms if self.supplier else find_experts(model)
+        supplier, settings = (
+            self.supplier,
+            {"batch_invariant": self.quantization_config.batch_invariant},
+        )
+        layout = supplier.reading.layout if supplier else Layout(model)
+        self.forms, twins = supplier.forms if supplier else layout.forms, layout.twins
+        if not supplier:
+            on_load.check_files(layout, options.get("checkpoint_files") or ())
+            self.operation = on_load.QuantizeExperts(self.forms)
         for name, form in self.forms.items():
             original = model.get_submodule(name)
-            layer = form.build(original, batch_invariant=self.quantization_config.batch_invariant)
-            if not self.supplier:  # transformers casts what it reads to the placeholder's dtype
-                for leaf in WEIGHTS:
-                    setattr(layer, leaf, original.get_parameter(leaf))
+            layer: FP8Experts
+            if supplier and {name, twins.get(name)} & supplier.mxfp4:
+                layer = form.build_mxfp4(original, name=name, **settings)
+            else:
+                layer = form.build(original, **settings)
+            if not supplier:
+                on_load.lend_floats(layer, original, form)
             form.install(model, name, layer)
-        for name in self.supplier.linears if self.supplier else ():
+        for twin, source in twins.items():
+            ties.declare(model, twin, source)
+        for name in supplier.linears if supplier else ():
             model.set_submodule(name, _linear_placeholder(model.get_submodule(name)))
-        for layer in _fp8_modules(model):  # no initialiser may touch them
-            mark_initialized(layer)
+        for module in _fp8_modules(model):  # no initialiser may touch them
+            compat.mark_initialized(module)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
+        """The supplier's experts are converted already."""
+        if not self.supplier:
+            return weight_conversions
+        return compat.without_converters_of(
+            weight_conversions, self.supplier.reading.layout.own_names
+        )
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: Any) -> bool:
-        module, _dot, leaf = param_name.rpartition(".")
-        form = None if self.supplier else self.forms.get(module)
-        return form is not None and leaf in (*WEIGHTS, *form.biases)
+        return not self.supplier and owner(self.forms, param_name) is not None
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
-        module, _, leaf = param_name.rpartition(".")
-        return FP8.itemsize if module in self.forms and leaf in WEIGHTS else param.element_size()
+        if self.supplier or not (found := owner(self.forms, param_name)):
+            return param.element_size()
+        leaf = self.forms[found[0]].tensors[found[1]].leaf
+        if leaf != found[1]:  # only lent, beside the layer's own
+            return 0
+        return FP8.itemsize if leaf in WEIGHTS else param.element_size()
 
-    def get_quantize_ops(self) -> ConversionOps:
-        return _QuantizeExperts(self.forms)
+    def get_quantize_ops(self) -> compat.ConversionOps:
+        return self.operation
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
-        for name in self.forms:
-            for leaf in WEIGHTS:
-                if model.get_parameter(f"{name}.{leaf}").dtype != FP8:
-                    raise ValueError(f"the checkpoint lacks {name}.{leaf}")
+        for fault in self.operation.faults if self.operation else ():
+            raise ValueError(fault)
+        for name, form in self.forms.items():
+            held = dict(model.get_submodule(name).named_parameters())
+            for own, (leaf, *_) in form.tensors.items():
+                if own in held and (own != leaf or (leaf in WEIGHTS and held[own].itemsize > 1)):
+                    raise ValueError(f"the checkpoint lacks {name}.{own}")
         for layer in _fp8_modules(model):
-            for leaf, parameter in list(layer.named_parameters(recurse=False)):
-                setattr(layer, leaf, frozen(parameter))
-        self.supplier, self.forms = None, {}
+            for parameter in layer.parameters(recurse=False):  # in place, which keeps any tie
+                parameter.requires_grad_(False).data = frozen(parameter).data
+            if isinstance(layer, FP4Experts):
+                layer.settle()
+        self.supplier, self.operation, self.forms = None, None, {}
+        compat.allow_casts(model)  # our modules keep their weights out of a cast
         install_save(model)
 
     def is_serializable(self) -> bool:
@@ -113,21 +143,6 @@ class FP8ExpertsQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-class _QuantizeExperts(ConversionOps):
-    def __init__(self, forms: dict[str, ExpertsForm]) -> None:
-        self.forms = forms
-
-    def convert(self, input_dict: dict[str, Any], *args: Any, **options: Any) -> dict[str, Any]:
-        ((key, value),) = input_dict.items()
-        tensor = value[0] if isinstance(value, list) else value
-        module, _, leaf = key.rpartition(".")
-        checks.tensor(key, tensor, checks.FLOATS, options["model"].get_parameter(key).shape)
-        if leaf not in WEIGHTS:
-            return {key: self.forms[module].bias(leaf, tensor)}
-        data, scale = self.forms[module].quantize(leaf, tensor)
-        return {key: data, key + SCALE_SUFFIX: scale}
 
 
 def _fp8_modules(model: nn.Module) -> list[nn.Module]:

@@ -1,15 +1,19 @@
 """Models of real size with random weights, for tests and timings that download nothing."""
 
+import math
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from moefp8.core.constants import E2M1, MX_GROUP
+from moefp8.core.mxfp4 import BIAS
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.source import skeleton
 from moefp8.hf.swap import replace_experts
+from moefp8.layers import FP4Experts
 
 # Each layer adds little to the embedding. With transformers' own initialisation, attention soon
 # makes all tokens alike, and they all choose the same few experts.
@@ -17,16 +21,22 @@ _GAIN = 0.5
 
 
 @torch.no_grad()
-def random_model(config: PreTrainedConfig, device: torch.device | str, fp8: bool = False) -> Any:
-    """A BF16 causal language model, built on `device`.
+def random_model(
+    config: PreTrainedConfig, device: torch.device | str, fp8: bool = False, *, mxfp4: bool = False
+) -> Any:
+    """A BF16 model, built on `device`.
 
-    With `fp8`, each layer's experts are quantised before the next layer's exist.
+    With `fp8`, each layer's experts are quantised before the next layer's exist. With `mxfp4`
+    they are drawn in that format, and never exist as floats.
     """
     model = skeleton(config).eval().requires_grad_(False)
     forms = find_experts(model)
     inside = tuple(f"{name}." for name in forms)
     for name in [name for name, _ in model.named_modules() if not name.startswith(inside)]:
         module = model.get_submodule(name)
+        if name in forms and mxfp4:
+            forms[name].install(model, name, random_mxfp4_experts(module, forms[name], device))
+            continue
         if name in forms:
             random_experts(module, forms[name], device)
             if fp8:
@@ -39,7 +49,7 @@ def random_model(config: PreTrainedConfig, device: torch.device | str, fp8: bool
             embedding = isinstance(module, nn.Embedding)
             weight.normal_(std=1.0 if embedding else _GAIN / weight.shape[1] ** 0.5)
     model.tie_weights()
-    return replace_experts(model) if fp8 else model
+    return replace_experts(model) if fp8 or mxfp4 else model
 
 
 @torch.no_grad()
@@ -51,3 +61,25 @@ def random_experts(module: nn.Module, form: ExpertsForm, device: torch.device | 
         inputs = form.matrix_shape(leaf)[1] if leaf in WEIGHTS else 100
         for expert in form.stacked(weight):
             expert.normal_(std=inputs**-0.5)
+
+
+@torch.no_grad()
+def random_mxfp4_experts(
+    module: nn.Module, form: ExpertsForm, device: torch.device | str
+) -> FP4Experts:
+    """The layer for a module on the meta device, with weights of `random_experts`' size."""
+    for leaf in form.biases:
+        holder, _, name = form.names(leaf)[0].rpartition(".")
+        empty = torch.empty_like(module.get_parameter(*form.names(leaf)), device=device)
+        setattr(module.get_submodule(holder), name, nn.Parameter(empty.normal_(std=0.1)))
+    code_size = math.sqrt(sum(value**2 for value in E2M1) / len(E2M1))
+    weights = []
+    for leaf in WEIGHTS:
+        n, k = form.matrix_shape(leaf)
+        rows = (form.experts, form.parts(leaf) * n)
+        exponent = BIAS + round(math.log2(k**-0.5 / code_size))
+        for width, low, high in ((k // 2, 0, 256), (k // MX_GROUP, exponent - 1, exponent + 1)):
+            weights.append(
+                torch.randint(low, high, (*rows, width), dtype=torch.uint8, device=device)
+            )
+    return form.build_mxfp4(module, *weights)

@@ -1,9 +1,10 @@
 """`save_pretrained` for a model with FP8 modules. It writes what `convert` writes."""
 
+import collections
 import copy
 import json
 import os
-import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,19 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moefp8.checkpoint import reader, writer
+from moefp8.checkpoint import reader, staging, writer
+from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.checkpoint.writer import Contents, Entry
-from moefp8.hf import compat, methods
-from moefp8.hf.compat import dot_natural_key
-from moefp8.hf.layout import Layout, Place
-from moefp8.reference import FP8
+from moefp8.core.checks import FLOATS, FP8
+from moefp8.hf import compat, methods, origin
+from moefp8.hf.experts import WEIGHTS
+from moefp8.hf.layout import Layout, Reading
+from moefp8.hf.source.files import GENERATION_CONFIG
 
-_SHARD = "-?????-of-?????.safetensors"
-_WEIGHT_FILES = (*reader.ENTRY_POINTS, f"model{_SHARD}", f"moefp8{_SHARD}")
-_NO_EFFECT = ("safe_serialization", "save_peft_format", "save_original_format", "token")
+_NO_EFFECT = ("safe_serialization", "save_peft_format", "save_original_format")
+_HUB = ("repo_id", "token", "private", "commit_message", "create_pr")
+State = Mapping[str, Tensor]
 
 
 def install_save(model: nn.Module) -> None:
@@ -35,109 +38,159 @@ def save_pretrained(
     model: PreTrainedModel,
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
-    *,
+    state_dict: State | None = None,
+    push_to_hub: bool = False,
     max_shard_size: int | str = "5GB",
     **options: Any,
 ) -> None:
     """Write the model as an FP8 checkpoint, in place of any checkpoint in that folder."""
-    for option, value in options.items():
-        if value and option not in _NO_EFFECT:
+    if compat.holds_adapters(model):  # of which transformers writes only the adapters
+        return type(model).save_pretrained(
+            model, save_directory, is_main_process, state_dict, push_to_hub, **options
+        )
+    for option, value in (options | {"state_dict": state_dict}).items():
+        if value and option not in (*_NO_EFFECT, *_HUB):
             raise ValueError(f"save_pretrained of a model with FP8 experts does not take {option}")
-    contents, config = _plan(model)
+    limit = writer.shard_limit("max_shard_size", max_shard_size or "5GB")
+    contents, config = _plan(model, model.state_dict())
     if not is_main_process:
-        return
+        return None
     folder = Path(save_directory)
-    folder.mkdir(parents=True, exist_ok=True)
-    # What the folder holds stays until everything new is on disk.
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-        new = Path(staging)
-        shards = contents.shards(compat.convert_file_size_to_int(max_shard_size))
+    hub = {option: options[option] for option in _HUB if option in options}
+    upload = compat.start_upload(model, folder, **hub) if push_to_hub else None
+    with staging.replacing(folder) as new:
+        shards = contents.shards(limit)
         for name, entries in shards.items():
             writer.write_shard(new / name, entries)
         contents.write_index(new, list(shards))
         if model.can_generate():
-            model.generation_config.save_pretrained(new)
+            writer.write_json(new / GENERATION_CONFIG, _generation_settings(model))
         writer.write_json(new / reader.CONFIG, config)
-        written = sorted(new.iterdir(), key=lambda file: file.name == reader.CONFIG)
-        stale = {file for pattern in _WEIGHT_FILES for file in folder.glob(pattern)}
-        # With no config, a folder that is half old and half new cannot be loaded.
-        (folder / reader.CONFIG).unlink(missing_ok=True)
-        for file in stale:
-            file.unlink()
-        for file in written:
-            file.replace(folder / file.name)
     contents.write_notice(folder)
+    return upload() if upload else None
 
 
-def _plan(model: PreTrainedModel) -> tuple[Contents, dict[str, Any]]:
+def _generation_settings(model: Any) -> dict[str, Any]:
+    """As they are. transformers' own writer refuses some that it reads, such as a lone top_p."""
+    settings = json.loads(model.generation_config.to_json_string(use_diff=True))
+    settings.pop("compile_config", None)
+    return settings
+
+
+def _plan(model: PreTrainedModel, state: State) -> tuple[Contents, dict[str, Any]]:
     config = copy.deepcopy(model.config)
-    vars(config).pop("quantization_config", None)
-    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    config.dtype, config.architectures = _main_dtype(state), [type(model).__name__]
     with torch.device("meta"):
         layout = Layout(type(model)(copy.deepcopy(config)))
-    state = model.state_dict()
     _check_state(state, layout)
-    scales = {key: state.pop(key + SCALE_SUFFIX) for key in layout.state if state[key].dtype == FP8}
-    floats = {key: tensor for key, tensor in state.items() if key not in scales}
-    floats = compat.remove_tied_weights_from_state_dict(floats, model)
-
-    # Undo the renamings that loading made. FP8 weights take part by their shapes alone.
-    made = compat.conversions_made(model)
-    steps = [step for transform in made or () for step in getattr(transform, "operations", ())]
-    dequantized = any(hasattr(step, "hf_quantizer") for step in steps)
-    compat.set_conversions_made(layout.skeleton, None if dequantized else made)
-    shapes = {key: layout.state[key] for key in scales}
-    stored = compat.revert_weight_conversion(layout.skeleton, floats | shapes)
-
-    contents, kept, quantized = Contents(), {}, []
-    for name in sorted(stored, key=dot_natural_key):
-        place, tensors = layout.locate(name), {name: stored[name]}
-        if stored[name].is_meta:
-            if place.key not in scales:
-                raise ValueError(f"cannot save {name}: it would not be found again under that name")
-            tensors = _fp8_tensors(name, place, layout, state[place.key], scales[place.key])
-            quantized.append(name)
-        elif place.module in layout.forms:
-            tensors = {place.key: stored[name]}
-        else:
-            kept[name] = stored[name].dim()
-        contents.entries.append(Entry(sum(t.nbytes for t in tensors.values()), tensors.copy))
-    contents.float_linears = layout.float_linears(kept)
-    contents.private = layout.private_reason(quantized)
-    settings = json.loads(config.to_json_string())
-    return contents, settings | {"quantization_config": contents.quantization_config()}
+    if (source := origin.recall(model)) and source.covers(layout, state):
+        contents, quantization = Contents(source.entries(state)), source.quantization
+    else:
+        contents = _contents(model, layout, state)
+        quantization = contents.quantization_config()
+        if any(state[f"{module}.{WEIGHTS[0]}"].dtype != FP8 for module in layout.forms):
+            quantization["expert_dtype"] = "fp4"
+    return contents, json.loads(config.to_json_string()) | {"quantization_config": quantization}
 
 
-def _check_state(state: dict[str, Tensor], layout: Layout) -> None:
+def _main_dtype(state: State) -> torch.dtype:
+    """`model.dtype` is that of the first weight, which may be one of a few kept in float32."""
+    sizes: dict[torch.dtype, int] = collections.Counter()
+    for key, tensor in state.items():
+        if tensor.dtype in FLOATS and not key.endswith(SCALE_SUFFIX):
+            sizes[tensor.dtype] += tensor.numel()
+    return max(sizes, key=sizes.__getitem__)
+
+
+def _check_state(state: State, layout: Layout) -> None:
     """Raise unless the config describes these weights, so that they would load again."""
-    scales = {key + SCALE_SUFFIX for key, tensor in state.items() if tensor.dtype == FP8}
-    for key in sorted(state.keys() ^ (layout.state.keys() | scales), key=dot_natural_key):
+    sizes = {key: t.numel() for key, t in layout.state.items() if not layout.owner(key)}
+    for module, form in layout.forms.items():
+        for leaf in (*WEIGHTS, *form.biases):
+            key, names = f"{module}.{leaf}", [f"{module}.{name}" for name in form.names(leaf)]
+            if leaf in WEIGHTS and names[0] in state and state[names[0]].element_size() > 1:
+                raise ValueError(f"cannot save {key}, which is not FP8 yet: call replace_experts")
+            packed = key in state and state[key].dtype == torch.uint8  # two weights to a byte
+            sizes[key] = sum(layout.state[name].numel() for name in names) // (2 if packed else 1)
+    quantized = [key for key, t in state.items() if t.dtype == FP8 or _is_codes(key, t, layout)]
+    scales = {key + SCALE_SUFFIX for key in quantized}
+    for key in sorted(state.keys() ^ (sizes.keys() | scales), key=compat.natural_order):
         raise ValueError(f"cannot save this model: it differs from its config at {key}")
     for key, tensor in state.items():
-        place = Place(*key.rpartition(".")[::2], known=True)
         if tensor.is_meta:
             raise ValueError(f"cannot save {key}, which is offloaded: use `moefp8 convert`")
         if key in scales:
             if not tensor.isfinite().all():
                 raise ValueError(f"cannot save {key}, which holds NaN or infinity")
-        elif tensor.numel() != layout.state[key].numel():
+        elif tensor.numel() != sizes[key]:
             raise ValueError(
                 f"cannot save {key}: its shape {list(tensor.shape)} is not the config's"
             )
-        elif layout.is_expert_weight(place) and tensor.dtype != FP8:
-            raise ValueError(f"cannot save {key}, which is not FP8 yet: call replace_experts again")
 
 
-def _fp8_tensors(
-    name: str, place: Place, layout: Layout, data: Tensor, scale: Tensor
-) -> dict[str, Tensor]:
-    """The stored form of the FP8 weight, or of the part of it, that is called `name`."""
-    if place.expert is not None:
-        form = layout.forms[place.module]
-        parts = form.packing(place.leaf).parts
-        data, scale = (t[place.expert].chunk(parts)[place.part] for t in (data, scale))
-        if form.transposed:
-            data, scale = data.T, scale.T
-    elif layout.is_expert_weight(place):
-        name = place.key
-    return {name: data, name + SCALE_SUFFIX: scale}
+def _is_codes(key: str, tensor: Tensor, layout: Layout) -> bool:
+    return tensor.dtype == torch.uint8 and key in layout.own_names
+
+
+def _contents(model: PreTrainedModel, layout: Layout, state: State) -> Contents:
+    # Undo the conversions that loading made. Quantised weights take part by their shapes alone.
+    plain = {key: state[key] for key in layout.state if not layout.owner(key)}
+    floats = {key: tensor for key, tensor in plain.items() if tensor.dtype != FP8}
+    shapes = {key: tensor for key, tensor in layout.state.items() if key not in floats}
+    copies = [twin for twin, first in layout.twins.items() if _shared(state, twin, first)]
+    shapes = {k: t for k, t in shapes.items() if (layout.owner(k) or [None])[0] not in copies}
+    floats = compat.remove_tied_weights_from_state_dict(floats, model)
+    stored = compat.revert_conversions(layout.skeleton, model, floats | shapes)
+
+    headers = {n: Stored(Path("the model"), "", tuple(t.shape), False) for n, t in stored.items()}
+    layout.locate_all(headers)
+    try:
+        reading = Reading(layout, headers)
+    except ValueError as error:
+        raise ValueError(f"cannot save this model, which would not load again: {error}") from None
+    groups, kept, linears = _experts(reading, state), {}, []
+    for name in reading.others:
+        place, groups[name] = layout.locate(name), {name: stored[name]}
+        if not stored[name].is_meta:
+            kept[name] = stored[name].dim()
+        elif place.known and not place.pattern:
+            groups[name] = {name + end: state[place.key + end] for end in ("", SCALE_SUFFIX)}
+            linears.append(place.module)
+        else:
+            raise ValueError(f"cannot save {name} in FP8: transformers reshapes it as it loads")
+    entries = [
+        Entry(sum(tensor.nbytes for tensor in groups[name].values()), groups[name].copy)
+        for name in sorted(groups, key=compat.natural_order)
+    ]
+    mxfp4 = any(_is_codes(key, tensor, layout) for key, tensor in state.items())
+    private = "its MXFP4 experts have moefp8's layout" if mxfp4 else reading.private_reason(linears)
+    return Contents(entries, layout.float_linears(kept, linears), private)
+
+
+def _shared(state: State, twin: str, first: str) -> bool:
+    keys = [(f"{twin}.{leaf}", f"{first}.{leaf}") for leaf in WEIGHTS]
+    return all(state[a].data_ptr() == state[b].data_ptr() for a, b in keys)
+
+
+def _experts(reading: Reading, state: State) -> dict[str, dict[str, Tensor]]:
+    """Each stored weight of the experts with its scale, and their small tensors."""
+    groups = {}
+    for (module, leaf), stacks in reading.stacks.items():
+        key, parts = f"{module}.{leaf}", reading.layout.forms[module].parts(leaf)
+        pair = {end: state[key + end] for end in ("", SCALE_SUFFIX)}
+        if not reading.per_expert(module) or pair[""].dtype != FP8:
+            groups[key] = {key + end: tensor for end, tensor in pair.items()}
+            continue
+        for stack in stacks:
+            expert, part = divmod(stack.slots[0, 0], parts)
+            pieces = {end: tensor[expert].chunk(parts)[part] for end, tensor in pair.items()}
+            groups[stack.name] = {
+                stack.name + end: piece.T if stack.packing.transposed else piece
+                for end, piece in pieces.items()
+            }
+    for leaf, name in reading.small.items():
+        key = ".".join(leaf)
+        groups[key] = {name if reading.per_expert(leaf[0]) else key: state[key]}
+    return groups

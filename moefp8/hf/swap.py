@@ -2,16 +2,20 @@
 
 from typing import Any, TypeVar
 
+import torch
 from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 from torch import nn
 from transformers import PreTrainedModel
 
-from moefp8.hf.experts import find_experts
+from moefp8.core.checks import FP8
+from moefp8.hf import ties
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer
 from moefp8.hf.saving import install_save
 from moefp8.layers import FP8Experts
 
 Model = TypeVar("Model", bound=nn.Module)
+_UNSCALED = 8  # a mean size that no trained weight has, and FP8 values before scaling exceed
 
 
 def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
@@ -36,6 +40,8 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
                 f"{name} has no weights: they are offloaded or on the meta device. "
                 "moefp8.from_pretrained quantises experts as they load, in half the memory"
             )
+        _check_values(name, model.get_submodule(name), forms[name])
+    twins = ties.shared_experts(model, forms)
 
     # Saving is set up first, so that a swap that runs out of memory cannot be saved half done.
     whole = isinstance(model, PreTrainedModel) and model.base_model is not model
@@ -51,6 +57,8 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
     for name, form in forms.items():
         original = model.get_submodule(name)
         layer = form.build(original, batch_invariant=batch_invariant)
+        if name in twins:
+            ties.share(layer, model.get_submodule(twins[name]))
         hook: Any = getattr(original, "_hf_hook", None)
         if hook is not None:  # accelerate's, which brings inputs to this layer's device
             remove_hook_from_module(original)
@@ -58,3 +66,17 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
             add_hook_to_module(layer, hook)
         form.install(model, name, layer)
     return model
+
+
+@torch.no_grad()
+def _check_values(module_name: str, module: nn.Module, form: ExpertsForm) -> None:
+    for name in (name for leaf in WEIGHTS for name in form.names(leaf)):
+        weight = form.stacked(module.get_parameter(name))
+        if not all(end.isfinite() for end in weight.aminmax()):
+            raise ValueError(f"{module_name}.{name} holds NaN or infinity")
+        first = weight[0].float()
+        if first.abs().mean() > _UNSCALED and first.to(FP8).float().equal(first):
+            raise ValueError(
+                f"{module_name}.{name} holds FP8 values without their scales, as transformers "
+                "leaves a format that it does not know. Load it with moefp8.from_pretrained"
+            )

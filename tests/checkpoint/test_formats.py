@@ -189,7 +189,11 @@ def weights_scheme(**weights):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "mxfp4"}, r"(?s)MXFP4.*Mxfp4Config\(dequantize=True\).*replace_experts"),
+        ({"quant_method": "modelopt_fp4"}, "NVFP4"),
+        (BLOCK_CONFIG | {"expert_dtype": "fp4", "moe_quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}, "INT4"),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}, "INT4"),
+        ({"quant_method": "w4afp8"}, "w4afp8"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
         ({"quant_method": "gptq", "bits": 4}, "gptq INT4"),
         ({"quant_method": "awq", "bits": 4}, "awq INT4"),
@@ -213,7 +217,7 @@ def test_other_formats_are_refused_by_name_from_the_config_alone(config, message
     assert [file.name for file in tmp_path.iterdir()] == ["model"]
 
 
-def test_the_advice_for_mxfp4_works(tmp_path):
+def test_a_model_that_transformers_expanded_from_mxfp4_is_swapped_and_saved(tmp_path):
     folder = saved_model(tmp_path / "mxfp4", "gpt_oss", hidden_size=128, intermediate_size=128)
     tensors = read_tensors(folder)
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from foreign_formats import BLOCK_CONFIG, edit_config
-from tiny_models import saved_model, tiny_config
+from tiny_models import expert_layers, saved_model, tiny_config
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -17,6 +17,7 @@ import moefp8
 from moefp8 import kernels
 from moefp8.cli import main
 from moefp8.diagnostics import accuracy
+from moefp8.hf.random_weights import random_model
 from moefp8.kernels.runtime import support
 
 ROOT = Path(__file__).parents[2]
@@ -143,8 +144,9 @@ def test_precompile_needs_only_the_config(family, fp8, tmp_path, monkeypatch, ca
     config = tiny_config(family, dtype=torch.float16)
     config.save_pretrained(tmp_path)
     expected = {*kernels.router_specs()}
-    inter = config.intermediate_size
-    expected |= {*kernels.expert_specs(inter, torch.float16, fused=family == "mixtral")}
+    for layer in expert_layers(random_model(config, "cpu", fp8=True)).values():
+        for specs in (kernels.layer_specs, kernels.served_specs):
+            expected |= {*specs(layer.as_record(), torch.float16, "hopper")}
     if fp8:
         edit_config(tmp_path, quantization_config=BLOCK_CONFIG)
         expected |= {*kernels.linear_specs(torch.float16)}

@@ -5,7 +5,7 @@ import torch
 from tiny_models import tiny_config
 
 from moefp8.hf.experts import find_experts
-from moefp8.hf.linears import only_called
+from moefp8.hf.layout.linears import only_called
 from moefp8.hf.source import skeleton
 
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from moefp8.checkpoint.weights import Packing, quantize_matrix, stack_experts
 from moefp8.core.activation import Activation
 from moefp8.core.checks import FP8
-from moefp8.core.constants import blocks
+from moefp8.core.constants import MX_GROUP, blocks
 from moefp8.core.tensors import FP8Tensor
 from moefp8.hf.experts.activations import Gate
 from moefp8.hf.experts.callers import Call, adapt
-from moefp8.layers import FP8Experts
+from moefp8.layers import FP4Experts, FP8Experts
 
 # The parameters of FP8Experts, which are called leaves here.
 GATE_UP, DOWN = WEIGHTS = "gate_up_proj", "down_proj"
@@ -127,13 +127,26 @@ class ExpertsForm:
         for leaf in WEIGHTS:
             own = [module.get_parameter(name) for name in self.names(leaf)]
             tensors += self._placeholder(leaf) if own[0].is_meta else self.quantize(leaf, *own)
+        return FP8Experts(*tensors, **self._options(module), **options).train(module.training)
+
+    def _options(self, module: nn.Module) -> dict[str, Any]:
+        options: dict[str, Any] = {"activation": self.activation}
         for leaf in self.biases:
             bias = self.bias(leaf, module.get_parameter(*self.names(leaf)))
             # A placeholder may be for one rank's share of the experts.
             options[leaf.replace("_proj", "")] = bias[: self.experts] if bias.dim() > 1 else bias
-        options |= self.norm._asdict() if self.norm else {}
-        layer = FP8Experts(*tensors, activation=self.activation, **options)
-        return layer.train(module.training)
+        return options | (self.norm._asdict() if self.norm else {})
+
+    def build_mxfp4(self, module: nn.Module, *weights: Tensor, **options: Any) -> FP4Experts:
+        """The layer with these codes and scales for weights. Without them, a placeholder."""
+        shapes = [
+            (self.experts, self.parts(leaf) * n, k // per_byte)
+            for leaf in WEIGHTS
+            for n, k in [self.matrix_shape(leaf)]
+            for per_byte in (2, MX_GROUP)
+        ]
+        tensors = weights or [torch.empty(s, dtype=torch.uint8, device="meta") for s in shapes]
+        return FP4Experts(*tensors, **self._options(module), **options).train(module.training)
 
     def install(self, model: nn.Module, name: str, layer: nn.Module) -> None:
         """Put `layer` in the module's place, and make the module's block fit it."""

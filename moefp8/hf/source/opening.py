@@ -1,0 +1,60 @@
+"""A source's config and tensors, matched with one another."""
+
+import warnings
+from typing import NamedTuple
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+
+from moefp8.checkpoint.stored import Weights
+from moefp8.hf.layout import Incomplete, Layout, Reading
+from moefp8.hf.source.architecture import skeleton
+from moefp8.hf.source.files import Source
+
+
+class Opened(NamedTuple):
+    config: PreTrainedConfig
+    weights: Weights
+    reading: Reading
+
+
+def open_floats(source: Source) -> Opened | None:
+    """None if the checkpoint is quantised, which is told before the download where it can be."""
+    source.declared()
+    config = source.config()[0]
+    if source.lists_scales():
+        return None
+    opened = open_model(source, config)
+    names = filter(opened.reading.layout.knows, opened.weights.tensors)
+    return None if any(map(opened.weights.is_quantized, names)) else opened
+
+
+def open_model(
+    source: Source, config: PreTrainedConfig, key_mapping: dict[str, str] | None = None
+) -> Opened:
+    """Refuse what the config rules out, then fetch the weights and check all their headers."""
+    declared = source.declared()
+    whole = Layout(skeleton(config), key_mapping)
+    checkpoint = source.checkpoint()
+
+    def read(config: PreTrainedConfig, layout: Layout) -> Opened:
+        layout.locate_all(checkpoint.tensors)
+        weights = Weights(checkpoint, declared, layout.knows)
+        return Opened(config, weights, Reading.of(layout, weights))
+
+    try:
+        return read(config, whole)
+    except Incomplete as missing:
+        # People strip the towers from a multimodal checkpoint, and keep its config.
+        text = config.get_text_config()
+        if text is config or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise
+        try:
+            opened = read(text, Layout(skeleton(text), key_mapping))
+        except ValueError:
+            raise missing from None
+        part = opened.reading.layout
+        if any(whole.knows(name) and not part.knows(name) for name in opened.weights.tensors):
+            raise
+        kind = type(part.skeleton).__name__
+        warnings.warn(f"{missing}, so it is read as the text-only {kind}", stacklevel=3)
+        return opened

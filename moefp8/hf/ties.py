@@ -1,0 +1,33 @@
+"""Experts that two modules share, as an encoder and a decoder may, stay shared in FP8."""
+
+from collections.abc import Mapping
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from moefp8.hf import compat
+from moefp8.hf.experts import ExpertsForm
+
+
+def shared_experts(model: nn.Module, forms: Mapping[str, ExpertsForm]) -> dict[str, str]:
+    """Float modules that hold the very weights of an earlier one, each with that one."""
+    first: dict[tuple[int, ...], str] = {}
+    owners = {
+        name: first.setdefault(tuple(map(id, model.get_submodule(name).parameters())), name)
+        for name in forms
+    }
+    return {name: other for name, other in owners.items() if name != other}
+
+
+def share(layer: nn.Module, other: nn.Module) -> None:
+    for leaf, parameter in other.named_parameters(recurse=False):
+        setattr(layer, leaf, parameter)
+
+
+def declare(model: PreTrainedModel, twin: str, source: str) -> None:
+    """Have transformers tie all that the FP8 layers hold, where it tied the float weights."""
+    ties = compat.ties(model)
+    for key in [key for key in ties if key.startswith(f"{twin}.")]:
+        del ties[key]
+    for leaf, _ in model.get_submodule(twin).named_parameters(recurse=False):
+        ties[f"{twin}.{leaf}"] = f"{source}.{leaf}"

@@ -1,0 +1,201 @@
+"""gpt-oss and DeepSeek-V4 from their own files, against transformers' expansion of the same."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from foreign_formats import edit_config, read_tensors, rewrite, write_tensors
+from helpers import same_bits
+from tiny_models import (
+    assert_same_model,
+    expert_layers,
+    logits,
+    plain_load,
+    saved_model,
+    tiny_config,
+    typical_error,
+)
+from transformers import FineGrainedFP8Config, Mxfp4Config
+
+import moefp8
+from moefp8 import kernels
+from moefp8.cli import main
+from moefp8.hf.random_weights import random_model
+
+E8M0 = torch.float8_e8m0fnu
+GPT_OSS = {"hidden_size": 160, "intermediate_size": 160}  # as 2,880: square, and ragged
+DEEPSEEK_V4 = {
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 128,
+    "head_dim": 128,
+    "num_key_value_heads": 1,
+    "q_lora_rank": 128,
+    "o_lora_rank": 128,
+    "o_groups": 2,
+    "layer_types": ["sliding_attention"] * 2,
+    "mlp_layer_types": ["moe"] * 2,
+}
+BLOCKS = "model.layers.1.mlp.experts.down_proj_blocks"
+SCALES = "model.layers.1.mlp.experts.down_proj_scales"
+W1, W1_SCALE = "layers.1.ffn.experts.2.w1.weight", "layers.1.ffn.experts.2.w1.scale"
+
+
+def random_bytes(low, high, *shape):
+    return torch.randint(low, high, shape, dtype=torch.uint8)
+
+
+def write_gpt_oss(folder):
+    tensors = read_tensors(saved_model(folder, "gpt_oss", **GPT_OSS))
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, k, n = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = random_bytes(0, 256, experts, n, k // 32, 16)
+        tensors[f"{name}_scales"] = random_bytes(120, 123, experts, n, k // 32)
+    write_tensors(folder, tensors, shards=2)
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    edit_config(
+        folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    )
+
+
+def write_deepseek_v4(folder):
+    tensors = read_tensors(saved_model(folder, "deepseek_v4", **DEEPSEEK_V4))
+    others = {n: t for n, t in tensors.items() if ".experts." not in n}
+    dense = {n: t for n, t in others.items() if t.dim() == 2 and (".attn.w" in n or "shared" in n)}
+    write_tensors(folder, dense)
+    rewrite(folder, rounding=lambda s: s.log2().ceil().exp2(), stored=lambda s: s.to(E8M0))
+    others |= {n.replace("weight_scale_inv", "scale"): t for n, t in read_tensors(folder).items()}
+    for name in [name for name in tensors if ".experts." in name]:
+        n, k = tensors[name].shape
+        others[name] = random_bytes(0, 256, n, k // 2).view(torch.int8)
+        others[name.replace("weight", "scale")] = random_bytes(120, 123, n, k // 32).view(E8M0)
+    write_tensors(folder, {n.removeprefix("model."): t for n, t in others.items()}, shards=2)
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, expert_dtype="fp4", quantization_config=config | {"scale_fmt": "ue8m0"})
+
+
+FAMILIES = {
+    "gpt_oss": (write_gpt_oss, Mxfp4Config),
+    "deepseek_v4": (write_deepseek_v4, FineGrainedFP8Config),
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    torch.manual_seed(0)
+    made = {family: tmp_path_factory.mktemp(family) for family in FAMILIES}
+    for family, folder in made.items():
+        FAMILIES[family][0](folder)
+    return made
+
+
+@pytest.mark.filterwarnings("ignore:FP4Experts holds its weights in FP8")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_matches_transformers_and_is_written_back_bit_for_bit(family, folders, device, tmp_path):
+    folder = folders[family]
+    model, report = moefp8.from_pretrained(folder, device_map=device, output_loading_info=True)
+    assert not any(report.values())
+    expansion = FAMILIES[family][1](dequantize=True)
+    twin = plain_load(folder, quantization_config=expansion, device_map="cpu")
+    layers = expert_layers(model)
+    assert [type(layer) for layer in layers.values()] == [moefp8.FP4Experts] * 2
+    for name, layer in layers.items():
+        state, original = layer.state_dict(), twin.get_submodule(name)
+        for leaf in ("gate_up_proj", "down_proj"):
+            got = moefp8.MXFP4Tensor(state[leaf], state[f"{leaf}_scale_inv"]).dequantize().cpu()
+            expected = getattr(original, leaf).float()
+            expected = expected.mT if family == "gpt_oss" else expected
+            if (family, leaf) == ("gpt_oss", "gate_up_proj"):
+                expected = torch.cat((expected[:, ::2], expected[:, 1::2]), 1)
+            assert layer.fused and torch.equal(got, expected)
+    assert typical_error(logits(model).cpu(), logits(twin)) < 0.06
+
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    before, after = read_tensors(folder), read_tensors(tmp_path)
+    assert after.keys() == before.keys()
+    assert [
+        n for n, t in before.items() if t.dtype != after[n].dtype or t.shape != after[n].shape
+    ] == []
+    assert [name for name in before if not same_bits(before[name], after[name])] == []
+    configs = [json.loads((f / "config.json").read_text()) for f in (folder, tmp_path)]
+    assert configs[0]["quantization_config"].items() <= configs[1]["quantization_config"].items()
+    assert_same_model(moefp8.from_pretrained(tmp_path, device_map=device), model)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_is_saved_is_the_model_as_it_is_now(family, folders, tmp_path):
+    model = moefp8.from_pretrained(folders[family])
+    for name, weight in model.named_parameters():
+        if weight.dtype == torch.uint8 and name.endswith("scale_inv"):
+            weight.data[1] += 1
+        elif name.endswith(("proj_bias", "o_a_proj.weight")):
+            weight.data[1] *= 1.37
+    model.save_pretrained(tmp_path)
+    assert_same_model(moefp8.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tensors_decide_where_the_config_says_nothing(family, folders, tmp_path):
+    folder = shutil.copytree(folders[family], tmp_path / "bare")
+    edit_config(folder, quantization_config=None, expert_dtype=None)
+    model = moefp8.from_pretrained(folder)
+    assert_same_model(model, moefp8.from_pretrained(folders[family]))
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_model(moefp8.from_pretrained(tmp_path / "saved"), model)
+    with pytest.raises(ValueError, match=r"already: load it with moefp8\.from_pretrained"):
+        moefp8.convert(folder, tmp_path / "converted")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "damage", "message"),
+    [
+        ("gpt_oss", SCALES, None, f"{SCALES} are missing"),
+        ("gpt_oss", SCALES, lambda s: s[..., :4], f"{SCALES} must have shape"),
+        ("gpt_oss", SCALES, lambda s: s.index_fill(0, torch.tensor(3), 255), f"{SCALES}.*NaN"),
+        ("gpt_oss", BLOCKS, lambda b: b[..., :8], f"{BLOCKS}.*shape"),
+        ("deepseek_v4", W1_SCALE, None, W1),
+        ("deepseek_v4", W1_SCALE, lambda s: s[:64], f"{W1_SCALE} must have shape"),
+        ("deepseek_v4", W1_SCALE, lambda s: s.view(torch.float8_e4m3fn), f"NVFP4.*{W1}"),
+        ("deepseek_v4", W1_SCALE, lambda s: s.float() * 1.5, f"INT4.*{W1_SCALE}"),
+    ],
+)
+def test_a_bad_tensor_is_named(family, name, damage, message, folders, tmp_path):
+    folder = shutil.copytree(folders[family], tmp_path / "bad")
+    tensors = read_tensors(folder)
+    tensor = tensors.pop(name)
+    write_tensors(folder, tensors | ({name: damage(tensor)} if damage else {}))
+    with pytest.raises(ValueError, match=message):
+        moefp8.from_pretrained(folder)
+
+
+def test_scales_beyond_the_kernels_range_are_named(folders, tmp_path):
+    folder = shutil.copytree(folders["gpt_oss"], tmp_path / "wide")
+    tensors = read_tensors(folder)
+    tensors[SCALES][0, 0, 0] = 90
+    write_tensors(folder, tensors)
+    with pytest.warns(UserWarning, match=r"layers\.1\.mlp\.experts\.down_proj"):
+        moefp8.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_precompile_and_check_know_them_from_the_config(
+    family, folders, tmp_path, monkeypatch, capsys
+):
+    shutil.copy(folders[family] / "config.json", tmp_path)
+    asked = set()
+    monkeypatch.setattr(kernels, "precompile", lambda specs, *_: asked.update(specs))
+    assert main(["precompile", str(tmp_path), "--arch", "sm_90a"]) == 0
+    for layer in expert_layers(moefp8.from_pretrained(folders[family])).values():
+        assert asked >= {*kernels.layer_specs(layer.as_record(), torch.bfloat16)}
+    assert main(["check", str(tmp_path), "--device", "cpu", "--tokens", "2"]) == 0
+    assert "in MXFP4" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:FP4Experts holds its weights in FP8")
+def test_a_random_model_has_mxfp4_experts_and_saves(device, tmp_path):
+    model = random_model(tiny_config("gpt_oss", **GPT_OSS), device, mxfp4=True)
+    assert [type(layer) for layer in expert_layers(model).values()] == [moefp8.FP4Experts] * 2
+    assert logits(model).isfinite().all()
+    model.save_pretrained(tmp_path)
+    loaded = moefp8.from_pretrained(tmp_path, device_map=device).state_dict()
+    assert all(same_bits(tensor, loaded[key]) for key, tensor in model.state_dict().items())
