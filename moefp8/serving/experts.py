@@ -4,7 +4,7 @@ They hold no weights. Each call reads vLLM's tensors as they are then, so its re
 and rebalancing of experts need nothing from us.
 """
 
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 import vllm
@@ -29,7 +29,7 @@ from moefp8.serving import NAME, limits
 from moefp8.serving.activations import translate
 
 KNOWN_VLLM = "0.35"
-Format = mk.FusedMoEActivationFormat
+Format: TypeAlias = mk.FusedMoEActivationFormat
 logger = init_logger(f"vllm.{NAME}")
 
 

@@ -12,12 +12,14 @@ import torch.nn.functional as F
 
 pytest.importorskip("vllm", reason="vLLM is not installed: see `make test-vllm`")
 from vllm.model_executor.layers.fused_moe.oracle import base as oracle
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.platforms import current_platform
 from vllm_layers import (
     assert_rows_close,
     block_fp8,
     build,
+    compressed_tensors,
     engine,
     in_float32,
     on_load,
@@ -33,6 +35,7 @@ from moefp8 import Activation, FP8Experts, kernels, ops
 from moefp8.core import graphs
 from moefp8.kernels.runtime import cache
 from moefp8.serving.experts import Moefp8BatchedExperts, Moefp8StandardExperts
+from moefp8.serving.limits import SCHEME
 
 both_formats = pytest.mark.parametrize("batched", [False, True], ids=["standard", "batched"])
 
@@ -195,6 +198,7 @@ def test_a_graph_needs_no_kernel_that_start_up_did_not_load(name):
         ({"swiglu_alpha": 1.702}, "no agreed meaning"),
         ({"quantization": lambda: Fp8Config(True)}, "blocks of 128 x 128"),
         ({"quantization": lambda: block_fp8(64)}, "blocks of 128 x 128"),
+        ({"quantization": lambda: None}, "not supported for unquantized"),
         ({"place": parallel("experts", 0, 2, "moonep")}, "--all2all-backend must be"),
     ],
 )
@@ -203,16 +207,26 @@ def test_what_we_cannot_compute_is_refused_with_the_reason(options, reason):
         build(random_weights(), **options)
 
 
+def test_lora_is_refused():
+    config, cls = build(random_weights()).moe_config, Moefp8StandardExperts
+    config.is_lora_enabled = True
+    supported, reason = cls.is_supported_config(cls, config, *SCHEME, config.activation_format)
+    assert not supported and "LoRA" in reason
+
+
+def test_a_compressed_tensors_checkpoint_runs_too():
+    weights = random_weights()
+    batch = random_tokens(weights, 37)
+    layer = build(weights, quantization=compressed_tensors)
+    assert_rows_close(run(layer, *batch), in_float32(weights, *batch))
+
+
 def test_a_models_own_step_after_each_expert_is_refused():
     with pytest.raises(ValueError, match="own step after each expert"):
         experts_of(build(random_weights())).post_gemm2_hook = print
 
 
 def test_it_is_neither_chosen_nor_mentioned_unless_it_is_named():
-    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
-
-    from moefp8.serving.limits import SCHEME
-
     config = build(random_weights()).moe_config
     config.moe_backend = "auto"
     with engine("auto"), mock.patch.object(oracle, "logger") as logger:

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from compressed_tensors.quantization import preset_name_to_scheme
 from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.config.quantization import resolve_quantization_config
 from vllm.distributed import parallel_state
@@ -15,7 +16,7 @@ from vllm.model_executor.layers.fused_moe import layer as factory
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.oracle import base as oracle
 from vllm.model_executor.layers.fused_moe.prepare_finalize import batched as batching
-from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.quantization import fp8, get_quantization_config
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
 from vllm.platforms import current_platform
@@ -98,6 +99,12 @@ def block_fp8(block=128):
     return fp8.Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[block] * 2)
 
 
+def compressed_tensors():
+    scheme = preset_name_to_scheme("FP8_BLOCK", ["Linear"]).model_dump(mode="json")
+    config = {"format": "float-quantized", "config_groups": {"all": scheme}, "ignore": []}
+    return get_quantization_config("compressed-tensors").from_config(config)
+
+
 def on_load():
     return OnlineQuantizationConfig(resolve_quantization_config("fp8_per_block", None))
 
@@ -155,10 +162,12 @@ def build(
 
 
 def _load(layer, weights):
+    serialised = layer.w2_weight.dtype == torch.float8_e4m3fn
     for shard, matrix in weights.matrices.items():
         tensors = {"weight": matrix.bfloat16()}
-        if isinstance(layer.quant_method, fp8.Fp8MoEMethod):
-            tensors["weight"], tensors["weight_scale_inv"] = moefp8.quantize_weight(matrix)
+        if serialised:
+            scale = "weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale"
+            tensors["weight"], tensors[scale] = moefp8.quantize_weight(matrix)
         if weights.biases:
             tensors["bias"] = weights.biases[shard].bfloat16()
         for leaf, tensor in tensors.items():
