@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> int:
     for name, form in find_experts(model).items():
         build = form.build_mxfp4 if expected.mxfp4 else form.build
         record = build(model.get_submodule(name)).as_record()
-        specs += kernels.layer_specs(record, dtype, loop)
-        specs += kernels.served_specs(record, dtype, loop)
+        for needed in (kernels.layer_specs, kernels.parallel_specs, kernels.served_specs):
+            specs += needed(record, dtype, loop)
     if expected.fp8:  # attention and dense layers may be FP8 too
         specs += kernels.linear_specs(dtype, loop)
     specs = list(dict.fromkeys(specs))

@@ -16,6 +16,7 @@ from moefp8.kernels.tuning.catalogue import (
     layer_specs,
     linear_specs,
     masked_specs,
+    parallel_specs,
     router_specs,
     served_specs,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "masked_experts",
     "masked_gemm",
     "masked_specs",
+    "parallel_specs",
     "precompile",
     "preload",
     "quantize",

@@ -145,7 +145,7 @@ def test_precompile_needs_only_the_config(family, fp8, tmp_path, monkeypatch, ca
     config.save_pretrained(tmp_path)
     expected = {*kernels.router_specs()}
     for layer in expert_layers(random_model(config, "cpu", fp8=True)).values():
-        for specs in (kernels.layer_specs, kernels.served_specs):
+        for specs in (kernels.layer_specs, kernels.parallel_specs, kernels.served_specs):
             expected |= {*specs(layer.as_record(), torch.float16, "hopper")}
     if fp8:
         edit_config(tmp_path, quantization_config=BLOCK_CONFIG)

@@ -69,6 +69,11 @@ def expert_specs(
     return list(dict.fromkeys(_unfused_specs(dtype, loop) + others))
 
 
+def parallel_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
+    """For `ExpertParallel`, which sends tokens in FP8 and runs the layer on them in float32."""
+    return [QuantizeSpec(FLOAT_NAMES[dtype]), *layer_specs(layer, torch.float32, loop)]
+
+
 def masked_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
     """For `masked_experts`, with results of this type."""
     first = heuristics.masked_candidates(form_of(layer), loop)
