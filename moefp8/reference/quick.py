@@ -20,7 +20,7 @@ from torch import Tensor
 from moefp8.core.constants import blocks
 from moefp8.core.experts import Experts
 from moefp8.core.tensors import dequantize
-from moefp8.reference.layer import activated, finished, weighted_sum
+from moefp8.reference.layer import activated, finished
 from moefp8.reference.quant import quantize
 
 MOST_TOKENS = 8  # with more, it pays to widen a weight once for all of them
@@ -53,7 +53,8 @@ def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
         parts = products(dequantize(*quantize(x))[token], layer.gate_up, owner, layer.parts)
         h = dequantize(*quantize(activated(layer, parts, owner)))
         rows[token, slot] = products(h, layer.down, owner, 1)[0].bfloat16()
-    return weighted_sum(finished(layer, rows, torch.where(known, ids, 0)), gates, known).to(x.dtype)
+    weighted = finished(layer, rows, torch.where(known, ids, 0)) * gates[..., None].float()
+    return torch.where(known[..., None], weighted, 0).sum(1).to(x.dtype)
 
 
 def products(x: Tensor, weight: tuple[Tensor, Tensor], owner: Tensor, parts: int) -> list[Tensor]:

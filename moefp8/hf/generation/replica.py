@@ -16,8 +16,11 @@ from moefp8.hf.generation import attention
 from moefp8.hf.generation.cache import FixedLayer, LayerCache, Place
 from moefp8.hf.generation.projections import joined_projections
 
-# The compiled layer rounds where the model's own does.
-OPTIONS: dict[str, Any] = {"emulate_precision_casts": True}
+OPTIONS: dict[str, Any] = {
+    "emulate_precision_casts": True,  # round where the model's own code does
+    "force_pointwise_cat": True,  # so that RoPE fuses with the norm before it
+    "combo_kernels": True,  # one launch for small kernels that do not depend on each other
+}
 # With this, the products of one token become reductions that fuse with their neighbours.
 ONE_TOKEN_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True}
 # Not compiled by the user, and without the hooks with which transformers records hidden states.
