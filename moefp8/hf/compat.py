@@ -88,6 +88,20 @@ def float32_modules(model: PreTrainedModel) -> set[str]:
     return {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
 
 
+def mend_float32_norms(model: PreTrainedModel) -> None:
+    """In 5.17, DeepSeek-V4 asks for float32 norms, whose results its BF16 layers then refuse.
+
+    transformers' own FP8 loader ignores that wish, and so must we.
+    """
+    if model.config.model_type == "deepseek_v4":
+        norm: Any = model.base_model.norm
+        weight = {"weight": torch.empty_like(norm.weight, dtype=torch.float32)}
+        x = torch.empty_like(norm.weight, dtype=torch.bfloat16)
+        if torch.func.functional_call(norm, weight, x).dtype != x.dtype:
+            wide = model._keep_in_fp32_modules_strict or ()
+            model._keep_in_fp32_modules_strict = {name for name in wide if "norm" not in name}
+
+
 class Conversions:
     """What transformers does to a checkpoint's tensors on their way into `model`."""
 

@@ -86,6 +86,7 @@ class FP8ExpertsQuantizer(HfQuantizer):
             if not supplier:
                 on_load.lend_floats(layer, original, form)
             form.install(model, name, layer)
+        compat.mend_float32_norms(model)
         for twin, source in twins.items():
             ties.declare(model, twin, source)
         for name in supplier.linears if supplier else ():

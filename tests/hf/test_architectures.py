@@ -31,6 +31,11 @@ def assert_same_weights(got, expected):
     assert [key for key in a if not same_bits(a[key], b[key])] == []
 
 
+def seeded_logits(model):
+    torch.manual_seed(0)  # a diffusion model draws its canvas
+    return text_logits(model)
+
+
 def bytes_held(model):
     return sum({t.data_ptr(): t.nbytes for t in model.state_dict().values()}.values())
 
@@ -58,7 +63,7 @@ def test_every_way_in_gives_the_whole_model_and_holds_nothing_twice(name, tmp_pa
     for model in models:
         assert_same_weights(model, swapped)
         assert bytes_held(model) == bytes_held(swapped)
-        assert torch.equal(text_logits(model), text_logits(swapped))
+        assert torch.equal(seeded_logits(model), seeded_logits(swapped))
     assert sum(t.nbytes for t in read_tensors(tmp_path / "saved").values()) == bytes_held(swapped)
 
 
