@@ -32,6 +32,8 @@ def load_model(args: argparse.Namespace, like: Tensor) -> Any:
     model = from_pretrained(
         args.model, revision=args.revision, device_map=device_map, dtype=args.dtype
     )
+    if not model.can_generate():
+        raise ValueError(f"{args.model} is a {type(model).__name__}, which generates no text")
     if not args.eager:
         optimize(model)
     if model.device.type == "cuda":  # compile now, and not in the middle of the answer

@@ -152,16 +152,19 @@ def _masked(
 ) -> Tensor:
     """Any attention, over the whole cache. A group's heads are the rows of one product.
 
-    Models with sinks or a soft cap run transformers' eager attention, and this rounds as that does.
+    It rounds as the model would have: as fused attention does, or with sinks or a soft cap as
+    transformers' eager attention does. FP8 and routing magnify any other last bit.
     """
+    hidden = ~visible[:, None, None]
     if sinks is None and softcap is None:
-        scores = _wide_product(query.flatten(0, 1), key.flatten(0, 1).mT)
-        scores = scores.unflatten(0, query.shape[:2]) * scale
-    else:
-        scores = query @ key.mT * scale
+        scores = (_wide_product(query, key.mT) * scale).masked_fill(hidden, -torch.inf)
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        out = _wide_product(weights.to(value.dtype), value) / weights.sum(-1, keepdim=True)
+        return out.to(value.dtype)
+    scores = query @ key.mT * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
+    scores = scores.masked_fill(hidden, -torch.inf)
     if sinks is None:
         return scores.softmax(-1).to(value.dtype) @ value
     sinks = sinks.view(*query.shape[1:3], 1)
@@ -172,14 +175,15 @@ def _masked(
 
 @torch.library.custom_op("moefp8::wide_product", mutates_args=())
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """Scores in float32, as fused attention keeps them, with no wide copy of the keys."""
+    """`a @ b` in float32, with no wide copy of the cache on a GPU."""
     if a.is_cuda and a.dtype == b.dtype != torch.float32:
-        return torch.bmm(a, b, out_dtype=torch.float32)
-    return torch.bmm(a.float(), b.float())
+        out = torch.bmm(a.flatten(0, 1), b.flatten(0, 1), out_dtype=torch.float32)
+        return out.unflatten(0, a.shape[:2])
+    return a.float() @ b.float()
 
 
 _wide_product.register_fake(
-    lambda a, b: a.new_empty((*a.shape[:2], b.shape[2]), dtype=torch.float32)
+    lambda a, b: a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
 )
 
 AttentionInterface.register(NAME, _attend)
