@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import torch
 from torch import Tensor
-from transformers import TextStreamer
+from transformers import GenerationMixin, TextStreamer
 
 from moefp8.cli.devices import choose_device_map
 from moefp8.hf import from_pretrained, optimize
@@ -24,16 +24,23 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
     return source.tokenizer(args.trust_remote_code)
 
 
-def load_model(args: argparse.Namespace, like: Tensor) -> Any:
+def load_model(args: argparse.Namespace, tokenizer: Any, like: Tensor) -> Any:
     """The model, ready for prompts like these tokens, and with the seed set."""
+    if not like.numel():
+        raise ValueError("the prompt is empty")
     device_map = choose_device_map(args.device)
     if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
-    model = from_pretrained(
+    model: Any = from_pretrained(
         args.model, revision=args.revision, device_map=device_map, dtype=args.dtype
     )
-    if not model.can_generate():
-        raise ValueError(f"{args.model} is a {type(model).__name__}, which generates no text")
+    if hasattr(model, "thinker"):  # of a model that also speaks, the part that writes
+        model = model.thinker
+        settings = model.generation_config
+        settings.eos_token_id = settings.eos_token_id or tokenizer.eos_token_id
+    if not isinstance(model, GenerationMixin):
+        kind = type(model).__name__
+        raise ValueError(f"{args.model} is a {kind}, which does not generate text token by token")
     if not args.eager:
         optimize(model)
     if model.device.type == "cuda":  # compile now, and not in the middle of the answer

@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     if not tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template: use moefp8 generate")
     greeting = [*answering.opening(tokenizer, args.system), {"role": "user", "content": "Hello"}]
-    model = answering.load_model(args, answering.chat_tokens(tokenizer, greeting))
+    model = answering.load_model(args, tokenizer, answering.chat_tokens(tokenizer, greeting))
     conversation = Conversation(model, tokenizer, args)
     _note(HELP)
     for line in _lines():

@@ -17,9 +17,7 @@ def run(args: argparse.Namespace) -> int:
         tokens = answering.chat_tokens(tokenizer, messages)
     else:
         tokens = tokenizer(prompt, return_tensors="pt").input_ids
-    if not tokens.numel():
-        raise ValueError("the prompt is empty")
-    model = answering.load_model(args, tokens)
+    model = answering.load_model(args, tokenizer, tokens)
 
     streamer = answering.TimedStreamer(tokenizer)
     model.generate(

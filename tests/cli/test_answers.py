@@ -8,9 +8,10 @@ import sys
 import pytest
 import torch
 from decoding import FAMILIES, count_launches
+from tiny_families import family_model
 from tiny_models import saved_model
 from tiny_tokenizer import save_tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import moefp8
 from moefp8.cli import answering, main
@@ -180,3 +181,26 @@ def test_a_message_past_the_models_limit_is_refused_and_the_chat_goes_on(run, fo
     code, out, err = run("chat", stdin=b"w5 " * 40 + b"\nw7 w8\n")
     assert code == 0 and "40 tokens, and the model takes 40" in err
     assert out.strip() == answer(folder, "w7 w8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma4", "llama4", "qwen3_omni_moe"]
+)
+def test_a_multimodal_checkpoint_answers_text_in_both_commands(family, run, tmp_path, monkeypatch):
+    model = family_model(family)
+    if family == "qwen3_omni_moe":  # its default config lacks what real ones have
+        model.config.thinker_config.vision_start_token_id = 399
+    model.save_pretrained(save_tokenizer(tmp_path))
+    # Some families would turn the tiny tokenizer into their own kind, and it knows only 96 tokens.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    monkeypatch.setattr(answering, "load_tokenizer", lambda args: tokenizer)
+    monkeypatch.setattr(answering, "sampling", lambda args: {"suppress_tokens": [*range(96, 512)]})
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
+    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
+    launches = count_launches(monkeypatch)
+    out = run("chat", "--traceback", stdin=b"w25 w26\nw27\n", model=tmp_path)[1]
+    first, second = out.splitlines()
+    assert launches
+    code, out, _ = run("generate", f"w25 w26 {first} w27", "--eager", model=tmp_path)
+    assert (code, out.strip()) == (0, second)

@@ -303,3 +303,18 @@ def test_on_a_cpu_nothing_changes(monkeypatch):
 def test_only_a_model_that_generates_is_taken(thing):
     with pytest.raises(TypeError, match="a transformers model that can generate"):
         moefp8.optimize(thing)
+
+
+def test_a_peft_model_follows_its_adapter_on_and_off(launches):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], init_lora_weights=False
+    )
+    plain = peft.get_peft_model(small_model("qwen3_moe"), settings).eval()
+    fast, inputs = moefp8.optimize(copy.deepcopy(plain)), prompts([5, 3])
+    adapted = forced(fast, inputs, 4)
+    assert_same_logits(adapted, forced(plain, inputs, 4))
+    with fast.disable_adapter(), plain.disable_adapter():
+        bare = forced(fast, inputs, 4)
+        assert_same_logits(bare, forced(plain, inputs, 4))
+    assert launches and errors(bare, adapted).min() > 0.01
