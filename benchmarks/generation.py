@@ -1,16 +1,18 @@
-"""Wall-clock speed of `model.generate` after `moefp8.optimize`, with random weights.
+"""Wall-clock speed of `model.generate` after `moefp8.optimize`, or on a CPU.
 
-    python benchmarks/generation.py    # Qwen3-30B-A3B's architecture, which needs 40 GB
+    python benchmarks/generation.py    # Qwen3-30B-A3B's architecture, random weights, 40 GB
+    python benchmarks/generation.py --cpu ibm-granite/granite-3.1-1b-a400m-instruct
 
 The experts are in FP8 and all else in BF16. Decoding is timed from the first new token to the last.
 """
 
 import argparse
+import statistics
 import time
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from whole_model import QWEN3_30B_A3B, TINY, random_tokens
 
 import moefp8
@@ -42,6 +44,16 @@ def answer(model: Any, batch: int, context: int, new: int) -> tuple[float, float
     return time.perf_counter() - start, batch * (new - 1) / (clock.times[-1] - clock.times[1])
 
 
+def beside_bf16(name: str) -> None:
+    """The two take turns, so that other work on the machine slows both alike."""
+    models = {kind: AutoModelForCausalLM.from_pretrained(name) for kind in ("BF16", "FP8")}
+    moefp8.replace_experts(models["FP8"])
+    rounds = [[answer(model, 1, 8, 9)[1] for model in models.values()] for _ in range(2 * ROUNDS)]
+    bf16, fp8 = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{torch.get_num_threads()} threads: BF16 {bf16:.1f} tokens/s, FP8 {fp8:.1f}")
+    print(f"FP8 decodes at {fp8 / bf16:.2f}x the speed of BF16")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -50,7 +62,10 @@ def main() -> None:
     parser.add_argument("--contexts", nargs="*", type=int, default=[8192], help="besides 128")
     parser.add_argument("--new", type=int, default=256, help="tokens in each answer")
     parser.add_argument("--tiny", action="store_true", help="shrink the model, to try a CPU")
+    parser.add_argument("--cpu", metavar="MODEL", help="instead, time it in FP8 and BF16 on a CPU")
     args = parser.parse_args()
+    if args.cpu:
+        return beside_bf16(args.cpu)
     device = choose_device(None)
     if device.type != "cuda" and not args.tiny:
         parser.error("the full-size model needs a GPU: --tiny tries the script without one")
