@@ -84,7 +84,8 @@ def load_unquantized(opened: Opened, **options: Any) -> Any:
     """The float model as transformers builds it, from just the tensors that moefp8 would read."""
     weights, layout = opened.weights, opened.reading.layout
     names = filter(layout.knows, weights.tensors)
-    model, report = type(layout.skeleton).from_pretrained(
+    kind: Any = type(layout.skeleton)
+    model, report = kind.from_pretrained(
         None,
         config=opened.config,
         state_dict={name: Lazy(functools.partial(weights.floats, name)) for name in names},

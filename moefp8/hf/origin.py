@@ -93,10 +93,10 @@ def remember(
             names = weights.code_names[stack.name], weights.scale_names[stack.name]
             data, scale = map(spelt, names)
             records.append(Record(f"{module}.{leaf}", data, scale, weights.by_rows(stack), rows))
-    for leaf, name in reading.small.items():
+    for small, name in reading.small.items():
         columns = torch.arange(weights.tensors[name].shape[-1], device="cpu")
-        order = reading.in_layer_order(leaf, columns[None])[0].argsort()
-        records.append(Record(".".join(leaf), spelt(name), order=order))
+        order = reading.in_layer_order(small, columns[None])[0].argsort()
+        records.append(Record(".".join(small), spelt(name), order=order))
     for name in filter(layout.knows, reading.others):
         place = layout.locate(name)
         if place.pattern or weights.is_mxfp4(name):

@@ -38,7 +38,7 @@ def save_pretrained(
     model: PreTrainedModel,
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
-    state_dict: State | None = None,
+    state_dict: dict[str, Tensor] | None = None,
     push_to_hub: bool = False,
     max_shard_size: int | str = "5GB",
     **options: Any,
@@ -190,7 +190,7 @@ def _experts(reading: Reading, state: State) -> dict[str, dict[str, Tensor]]:
                 stack.name + end: piece.T if stack.packing.transposed else piece
                 for end, piece in pieces.items()
             }
-    for leaf, name in reading.small.items():
-        key = ".".join(leaf)
-        groups[key] = {name if reading.per_expert(leaf[0]) else key: state[key]}
+    for (module, leaf), name in reading.small.items():
+        key = f"{module}.{leaf}"
+        groups[key] = {name if reading.per_expert(module) else key: state[key]}
     return groups

@@ -127,7 +127,8 @@ class ExpertsForm:
         for leaf in WEIGHTS:
             own = [module.get_parameter(name) for name in self.names(leaf)]
             tensors += self._placeholder(leaf) if own[0].is_meta else self.quantize(leaf, *own)
-        return FP8Experts(*tensors, **self._options(module), **options).train(module.training)
+        options |= self._options(module)
+        return FP8Experts(*tensors, **options).train(module.training)
 
     def _options(self, module: nn.Module) -> dict[str, Any]:
         options: dict[str, Any] = {"activation": self.activation}

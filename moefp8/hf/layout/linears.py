@@ -11,7 +11,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 _PROMPT = 4  # tokens
@@ -49,9 +51,14 @@ class _Spy(nn.Linear):
         return x.new_zeros(*x.shape[:-1], self.out_features)
 
 
-class _NoEmbedding(nn.Embedding):
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.weight.new_zeros(*ids.shape, self.embedding_dim)
+class _NoProducts(TorchFunctionMode):
+    """Gives the products of weights their shapes, without the work of multiplying zeros."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (F.linear, F.embedding, torch.bmm):
+            return func(*args, **kwargs or {})
+        shapes = [arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args]
+        return torch.zeros_like(func(*shapes, **kwargs or {}), device="cpu")
 
 
 def _spies(model: nn.Module, flag: str) -> list[str]:
@@ -67,8 +74,8 @@ def _hollow(skeleton: nn.Module, experts: Iterable[str]) -> nn.Module:
             for leaf, t in tensors.items():
                 if t is not None:
                     tensors[leaf] = torch.zeros((), dtype=t.dtype, device="cpu").expand(t.shape)
-        stand_ins: dict[type, Any] = {nn.Linear: _Spy, nn.Embedding: _NoEmbedding}
-        module.__class__ = stand_ins.get(type(module), type(module))
+        if type(module) is nn.Linear:
+            module.__class__ = _Spy
     for name in experts:
         vars(model.get_submodule(name))["forward"] = lambda x, *_, **__: torch.zeros_like(x)
     return model
@@ -80,6 +87,7 @@ def _try(model: nn.Module) -> None:
         contextlib.suppress(Exception),  # the model's code, which may raise anything
         warnings.catch_warnings(action="ignore"),
         torch.device("cpu"),
+        _NoProducts(),
         torch.random.fork_rng(devices=[]),
     ):
         ids = torch.ones(1, _PROMPT, dtype=torch.long)

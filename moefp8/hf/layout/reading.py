@@ -40,7 +40,7 @@ class Reading:
             if own and name in layout.own_names:
                 self._add_own(name, *layout.own_names[name])
             elif place.slot is not None:
-                self._add_split(name, *place.key.rsplit(".", 1), slot=place.slot)
+                self._add_split(name, place.module, place.key.rpartition(".")[2], place.slot)
             elif place.known and place.pattern:
                 converted[place.key][name] = tensors[name]
             elif place.known:
