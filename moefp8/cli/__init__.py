@@ -20,10 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Each command is imported alone, since most of them import transformers.
         return importlib.import_module(f"moefp8.cli.{args.command}").run(args)
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:
         if args.traceback:
             raise
-        print(f"moefp8: error: {error}", file=sys.stderr)
+        # Files that load can still trip the model's own code, which may raise anything.
+        foreseen = isinstance(error, OSError | ValueError | RuntimeError)
+        message = error if foreseen else f"{error!r} (--traceback shows where it arose)"
+        print(f"moefp8: error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nmoefp8: interrupted", file=sys.stderr)

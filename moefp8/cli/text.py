@@ -12,4 +12,4 @@ def decoded(data: bytes, name: str) -> str:
     ).best()
     if text is None:
         raise ValueError(f"{name} must be saved as UTF-8")
-    return str(text).replace("\r\n", "\n")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")

@@ -2,14 +2,14 @@
 
 import copy
 import functools
+import math
 import os
 import warnings
 from typing import Any
 
-import torch
 from transformers import GenerationConfig, PreTrainedConfig
 
-from moefp8.checkpoint.stored import FLOATS, Weights
+from moefp8.checkpoint.stored import DTYPES
 from moefp8.hf import compat, origin
 from moefp8.hf.parallel import Ranks
 from moefp8.hf.quantizer import FP8ExpertsConfig
@@ -60,7 +60,7 @@ def from_pretrained(
         config=opened.config,
         state_dict=supplier.state(),
         quantization_config=quantization,
-        dtype=_dtype(weights, *dtypes, config.dtype),
+        dtype=_dtype(opened, *dtypes, config.dtype),
         **options,
     )
     model = result[0] if isinstance(result, tuple) else result
@@ -89,7 +89,7 @@ def load_unquantized(opened: Opened, **options: Any) -> Any:
         None,
         config=opened.config,
         state_dict={name: Lazy(functools.partial(weights.floats, name)) for name in names},
-        dtype=_dtype(weights, opened.config.dtype),
+        dtype=_dtype(opened, opened.config.dtype),
         output_loading_info=True,
         **options,
     )
@@ -98,14 +98,17 @@ def load_unquantized(opened: Opened, **options: Any) -> Any:
     return model
 
 
-def _dtype(weights: Weights, *wishes: Any) -> Any:
-    """The first that was asked for, or else that of the largest float tensor."""
+def _dtype(opened: Opened, *wishes: Any) -> Any:
+    """The first that was asked for, or else that of the tensors."""
     for wish in wishes:
         if wish not in (None, "auto"):
             return wish
-    floats = [t for t in weights.tensors.values() if t.dtype in FLOATS and t.dtype != "F64"]
-    largest = max(floats, key=lambda t: torch.Size(t.shape).numel(), default=None)
-    return FLOATS[largest.dtype] if largest else torch.bfloat16
+    layout = opened.reading.layout
+    return layout.main_dtype(
+        (layout.locate(name).key, DTYPES[stored.dtype], math.prod(stored.shape))
+        for name, stored in opened.weights.tensors.items()
+        if stored.dtype in DTYPES
+    )
 
 
 def _config(source: Source, options: dict[str, Any]) -> PreTrainedConfig:

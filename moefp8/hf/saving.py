@@ -1,6 +1,5 @@
 """`save_pretrained` for a model with FP8 modules. It writes what `convert` writes."""
 
-import collections
 import copy
 import json
 import os
@@ -16,7 +15,7 @@ from moefp8.checkpoint import reader, staging, writer
 from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.checkpoint.writer import Contents, Entry
-from moefp8.core.checks import FLOATS, FP8
+from moefp8.core.checks import FP8
 from moefp8.hf import compat, methods, origin
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import Layout, Reading
@@ -81,10 +80,11 @@ def _plan(model: PreTrainedModel, state: State) -> tuple[Contents, dict[str, Any
     config = copy.deepcopy(model.config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-    config.dtype, config.architectures = _main_dtype(state), [type(model).__name__]
     with torch.device("meta"):
         layout = Layout(type(model)(copy.deepcopy(config)))
     _check_state(state, layout)
+    config.dtype = layout.main_dtype((key, t.dtype, t.numel()) for key, t in state.items())
+    config.architectures = [type(model).__name__]
     if (source := origin.recall(model)) and source.covers(layout, state):
         contents, quantization = Contents(source.entries(state)), source.quantization
     else:
@@ -93,15 +93,6 @@ def _plan(model: PreTrainedModel, state: State) -> tuple[Contents, dict[str, Any
         if any(state[f"{module}.{WEIGHTS[0]}"].dtype != FP8 for module in layout.forms):
             quantization["expert_dtype"] = "fp4"
     return contents, json.loads(config.to_json_string()) | {"quantization_config": quantization}
-
-
-def _main_dtype(state: State) -> torch.dtype:
-    """`model.dtype` is that of the first weight, which may be one of a few kept in float32."""
-    sizes: dict[torch.dtype, int] = collections.Counter()
-    for key, tensor in state.items():
-        if tensor.dtype in FLOATS and not key.endswith(SCALE_SUFFIX):
-            sizes[tensor.dtype] += tensor.numel()
-    return max(sizes, key=sizes.__getitem__)
 
 
 def _check_state(state: State, layout: Layout) -> None:

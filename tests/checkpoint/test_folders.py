@@ -163,12 +163,24 @@ def test_push_to_hub_uploads_what_was_saved(model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("file", "text"),
-    [("tokenizer.json", "{"), ("generation_config.json", '{"max_new_tokens": -1}')],
+    [
+        ("tokenizer.json", "{"),
+        ("generation_config.json", '{"eos_token_id": ["2"]}'),
+        ("generation_config.json", '{"max_new_tokens": -1}'),
+    ],
 )
 def test_the_command_names_a_bad_side_file(file, text, source, capsys):
     (save_tokenizer(source) / file).write_text(text)
     assert main(["check", str(source), "--accuracy", "--device", "cpu"]) == 1
     assert file in capsys.readouterr().err.rpartition("moefp8: error")[2]
+
+
+def test_a_file_that_trips_the_models_own_code_gives_no_traceback(tmp_path, capsys):
+    save_tokenizer(saved_model(tmp_path, "mixtral", num_hidden_layers=1, vocab_size=8))
+    threads = torch.get_num_threads()
+    assert main(["generate", str(tmp_path), "w90", "--device", "cpu", "--eager"]) == 1
+    torch.set_num_threads(threads)
+    assert "moefp8: error: " in capsys.readouterr().err
 
 
 KILLED = """

@@ -85,7 +85,7 @@ def test_other_names_presets_and_defaults_are_understood(config, kinds):
 def test_block_scales_load_under_any_name_and_config(config, scale, fp8, made):
     tensors = read_tensors(fp8)
     write_tensors(fp8, {name.replace("weight_scale_inv", scale): t for name, t in tensors.items()})
-    edit_config(fp8, quantization_config=config)
+    edit_config(fp8, quantization_config=config, dtype="float8_e4m3fn")
     assert_same_model(moefp8.from_pretrained(fp8), made["fp8"][1])
 
 

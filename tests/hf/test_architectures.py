@@ -45,7 +45,7 @@ def bytes_held(model):
     [
         family("qwen3_vl_moe"),
         *slow("qwen3_5_moe", "mistral4", "diffusion_gemma", "dbrx", "nemotron_h", "ergo"),
-        *slow("llama4", "ernie4_5_vl_moe"),
+        *slow("llama4", "ernie4_5_vl_moe", "nemotron3_5_transcribe"),
     ],
 )
 def test_every_way_in_gives_the_whole_model_and_holds_nothing_twice(name, tmp_path):

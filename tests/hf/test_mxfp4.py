@@ -7,6 +7,7 @@ import pytest
 import torch
 from foreign_formats import edit_config, read_tensors, rewrite, write_tensors
 from helpers import same_bits
+from ranks import run_ranks
 from tiny_models import (
     assert_same_model,
     expert_layers,
@@ -199,3 +200,22 @@ def test_a_random_model_has_mxfp4_experts_and_saves(device, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = moefp8.from_pretrained(tmp_path, device_map=device).state_dict()
     assert all(same_bits(tensor, loaded[key]) for key, tensor in model.state_dict().items())
+
+
+def test_layers_offloaded_to_disk_give_the_same_result(folders, tmp_path):
+    places = dict.fromkeys(("lm_head", "model.embed_tokens", "model.norm"), "cpu")
+    places |= {"model.rotary_emb": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk"}
+    model = moefp8.from_pretrained(folders["gpt_oss"], device_map=places, offload_folder=tmp_path)
+    assert torch.equal(logits(model), logits(moefp8.from_pretrained(folders["gpt_oss"])))
+
+
+def load_share(folder):
+    model = moefp8.from_pretrained(folder, expert_parallel=True)
+    return [layer.num_experts for layer in expert_layers(model).values()], logits(model)
+
+
+@pytest.mark.slow
+def test_each_rank_loads_its_share(folders, tmp_path):
+    expected = logits(moefp8.from_pretrained(folders["gpt_oss"]))
+    for counts, got in run_ranks(2, tmp_path, load_share, folders["gpt_oss"]):
+        assert counts == [2, 2] and typical_error(got, expected) < 0.03

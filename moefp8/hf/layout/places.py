@@ -1,13 +1,16 @@
 """A model's own names and shapes, and the place of a stored name among them."""
 
+import collections
 import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from moefp8.core.checks import FLOATS
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.hf import compat
 from moefp8.hf.experts import DOWN, GATE_UP, WEIGHTS, find_experts, owner
@@ -95,10 +98,21 @@ class Layout:
             return False
         return (
             place.key not in self._tied
-            and not any(re.search(name.replace("*", ".*"), place.key) for name in self._wide)
+            and not self.stays_float32(place.key)
             and place.module in self._only_called
             and self.skeleton.get_submodule(place.module) is not self._head
         )
+
+    def stays_float32(self, key: str) -> bool:
+        return any(re.search(name.replace("*", ".*"), key) for name in self._wide)
+
+    def main_dtype(self, tensors: Iterable[tuple[str, torch.dtype, int]]) -> torch.dtype:
+        """The model's type, from the keys, types and sizes of its tensors. Some keep their own."""
+        sizes: dict[torch.dtype, int] = collections.Counter()
+        for key, dtype, size in tensors:
+            if dtype in FLOATS and key in self.state and not self.stays_float32(key):
+                sizes[dtype] += size
+        return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
 
     def worth_quantizing(self, place: Place) -> bool:
         """Whether this is a linear layer's weight that other loaders read right in FP8."""

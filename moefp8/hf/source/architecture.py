@@ -50,6 +50,9 @@ def build_config(
     settings = compat.decode_special_floats(without_quantization(settings) | expert_dtype)
     for section in sections(settings):
         section.pop("auto_map", None)
+        for key in ("dtype", "torch_dtype"):  # some tools put the quantised weights' type there
+            if re.search(r"float8|fp8|int|auto", str(section.get(key))):
+                del section[key]
     for section in sections(settings | overrides):
         _check_limits(path, section)
     kind = str(settings.get("model_type"))

@@ -130,6 +130,10 @@ class Source:
     def generation_config(self, kind: Any = GenerationConfig) -> GenerationConfig:
         path = self.folder / GENERATION_CONFIG
         settings = read_json(path) if path.is_file() else None
+        for key, value in (settings or {}).items():
+            ids = value if isinstance(value, list) else [value]
+            if key.endswith("_token_id") and any(isinstance(one, str) for one in ids):
+                raise ValueError(f"{path} must have numbers for {key}, got {value!r}")
         try:
             if settings is None:
                 return kind.from_model_config(copy.deepcopy(self.settings))
