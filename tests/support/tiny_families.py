@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 import re
 from pathlib import Path
 
@@ -156,5 +157,6 @@ def saved_family(family, folder):
 def text_logits(model):
     tokens = torch.randint(20, 400, (2, 16), generator=torch.Generator().manual_seed(0))
     tokens = tokens.to(model.device)
-    more = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    decodes = "decoder_input_ids" in inspect.signature(model.forward).parameters
+    more = {"decoder_input_ids": tokens} if decodes else {}
     return getattr(model, "thinker", model)(input_ids=tokens, **more).logits.flatten(0, 1).float()
