@@ -20,6 +20,7 @@ OPTIONS: dict[str, Any] = {
     "emulate_precision_casts": True,  # round where the model's own code does
     "force_pointwise_cat": True,  # so that RoPE fuses with the norm before it
     "combo_kernels": True,  # one launch for small kernels that do not depend on each other
+    "online_softmax": False,  # which gives up on a long cache, with a warning
 }
 # With this, the products of one token become reductions that fuse with their neighbours.
 ONE_TOKEN_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True}

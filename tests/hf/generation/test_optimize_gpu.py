@@ -17,13 +17,21 @@ from decoding import (
 )
 
 import moefp8
-from moefp8.hf.generation import attention, cache
+from moefp8.hf.generation import attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:moefp8")]
 
-LENGTHS = [45, 9, 30, 21, 38, 5, 17, 44]
-STEPS = 40  # which takes the cache from 64 tokens to 128
+# Long enough for attention to take several blocks. Within one, and with so few layers, the eager
+# model often has the same bits at any batch size, and so shows nothing of its own noise.
+LENGTHS = [500, 290, 333, 150, 401, 222]
+STEPS = 24  # which takes the cache from 512 tokens to 1,024
 WIDER = {"hidden_size": 1024, "num_hidden_layers": 4}
+GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 2}
+CHANGES = {
+    "mixtral": GROUPED,
+    "granitemoe": GROUPED | {"attention_multiplier": 0.1},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"] * 2},
+}
 
 
 @pytest.mark.parametrize("rows", ["one", "padded"])
@@ -31,10 +39,7 @@ WIDER = {"hidden_size": 1024, "num_hidden_layers": 4}
 def test_logits_are_as_close_to_eager_as_eager_is_to_itself_at_another_batch_size(
     family, rows, monkeypatch, record_property
 ):
-    monkeypatch.setattr(cache, "_SMALLEST", 64)
-    kinds = {"layer_types": ["linear_attention", "full_attention"] * 2}
-    changes = WIDER | (kinds if family == "qwen3_next" else {})
-    plain = small_model(family, "cuda", torch.bfloat16, **changes)
+    plain = small_model(family, "cuda", torch.bfloat16, **WIDER | CHANGES.get(family, {}))
     fast, launches = moefp8.optimize(copy.deepcopy(plain)), count_launches(monkeypatch)
 
     def logits(model, batches):
@@ -50,7 +55,7 @@ def test_logits_are_as_close_to_eager_as_eager_is_to_itself_at_another_batch_siz
     with contextlib.nullcontext() if graphs else pytest.warns(RuntimeWarning, match="its cache"):
         first = logits(fast, batches[rows])
     assert torch.equal(logits(fast, batches[rows]), first)
-    assert {shape.capacity for shape in launches} == ({64, 128} if graphs else set())
+    assert {shape.capacity for shape in launches} == ({512, 1024} if graphs else set())
     ours, own = error(first, eager[rows]), error(*eager.values())
     record_property("errors", f"{family}, {rows}: ours {ours:.5f}, eager's own {own:.5f}")
     assert ours <= 2 * own
