@@ -70,32 +70,33 @@ def _values(data: Tensor, factors: Tensor) -> Tensor:
     return values.mul_(factors[..., None]).flatten(-2)
 
 
-def _block_tops(scale: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The largest scale byte of each `rows` x 128 block: once, and for each of its groups.
-
-    It is at least one whose block scale is a normal float32.
-    """
+def block_tops(scale: Tensor) -> Tensor:
+    """For each group of a matrix, the largest scale byte of its 128 x 128 block."""
     n, groups = scale.shape
-    padded = F.pad(scale, (0, -groups % GROUPS, 0, -n % rows))
-    tops = padded.unflatten(1, (-1, GROUPS)).unflatten(0, (-1, rows)).amax((1, 3))
-    tops = tops.clamp_min(MX_TOP + 1)
-    return tops, tops.repeat_interleave(rows, 0).repeat_interleave(GROUPS, 1)[:n, :groups]
+    padded = F.pad(scale, (0, -groups % GROUPS, 0, -n % SCALE_BLOCK))
+    tops = padded.unflatten(1, (-1, GROUPS)).unflatten(0, (-1, SCALE_BLOCK)).amax((1, 3))
+    return tops.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(GROUPS, 1)[:n, :groups]
 
 
-def groups_out_of_range(matrix: MXFP4Tensor, rows: int) -> Tensor:
-    """How many groups with values lie too far below their `rows` x 128 block to be exact in FP8."""
-    low = _block_tops(matrix.scale, rows)[1] - matrix.scale > MX_SPREAD
+def row_tops(scale: Tensor) -> Tensor:
+    return scale.amax(-1, keepdim=True)
+
+
+def groups_out_of_range(matrix: MXFP4Tensor, tops: Tensor) -> Tensor:
+    """How many groups that are not zero lie too far below their `tops` to be exact in FP8."""
+    low = tops - matrix.scale > MX_SPREAD
     return (matrix.data.unflatten(-1, (-1, GROUP_BYTES))[low] & 0x77).any(-1).sum()
 
 
 def to_fp8(weight: MXFP4Tensor) -> FP8Tensor:
-    """The same values in block FP8, but for the groups that `groups_out_of_range` counts."""
+    """The same values in block FP8, but for groups that are out of range of their `block_tops`."""
     *lead, n, width = weight.data.shape
     data = weight.data.new_empty((*lead, n, 2 * width), dtype=checks.FP8)
     scale = data.new_empty((*lead, blocks(n), blocks(2 * width)), dtype=torch.float32)
     for index in itertools.product(*map(range, lead)):  # the temporaries are ten times its size
         matrix = weight.at(index)
-        tops, own = _block_tops(matrix.scale, SCALE_BLOCK)
-        shifts = (BIAS + MX_TOP + matrix.scale.int() - own).clamp_min(0)
-        data[index], scale[index] = _values(matrix.data, powers(shifts)), powers(tops - MX_TOP)
+        tops = block_tops(matrix.scale).clamp_min(MX_TOP + 1)  # a block's scale stays normal
+        shifts = (BIAS + MX_TOP + matrix.scale.int() - tops).clamp_min(0)
+        data[index] = _values(matrix.data, powers(shifts))
+        scale[index] = powers(tops[::SCALE_BLOCK, ::GROUPS] - MX_TOP)
     return FP8Tensor(data, scale)

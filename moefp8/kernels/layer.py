@@ -188,7 +188,8 @@ def _steps(plan: Plan, call: Call) -> Iterator[tuple[Spec, tuple]]:
             source=at.source,
             counter=at.counters + 4 * second if choice.counted else 0,
             sure_experts=call.ids,
-            sure_count=top_k if choice.streamed and not second else 0,
+            sure_count=top_k,
+            sure_bytes=choice.prefetch,
             id_bytes=call.id_bytes,
         )
 

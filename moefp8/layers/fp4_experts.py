@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moefp8 import kernels
 from moefp8.core import checks, mxfp4
-from moefp8.core.constants import MX_GROUP, MX_SPREAD, SCALE_BLOCK
+from moefp8.core.constants import MX_GROUP, MX_SPREAD
 from moefp8.core.experts import parts_of
 from moefp8.core.mxfp4 import MXFP4Tensor, checked_mxfp4
 from moefp8.layers.base import frozen
@@ -73,14 +73,18 @@ class FP4Experts(FP8Experts):
         if most == mxfp4.NAN:
             raise ValueError(f"{self._label(leaf)} has the scale byte {most}, which stands for NaN")
         if most - least > MX_SPREAD:
-            self._warn_of_range(leaf, weight, rows=1)
+            self._warn_of_range(leaf, weight, mxfp4.row_tops, "row")
 
-    def _warn_of_range(self, leaf: str, matrices: MXFP4Tensor, rows: int) -> None:
+    def _warn_of_range(
+        self, leaf: str, matrices: MXFP4Tensor, tops: Callable[[Tensor], Tensor], where: str
+    ) -> None:
         each = (matrices.at(i) for i in range(len(matrices.data)))
-        if count := int(sum(mxfp4.groups_out_of_range(matrix, rows) for matrix in each)):
+        if count := int(
+            sum(mxfp4.groups_out_of_range(matrix, tops(matrix.scale)) for matrix in each)
+        ):
             warnings.warn(
                 f"{self._label(leaf)} has {count} groups of {MX_GROUP} weights whose scale is more "
-                f"than 2^{MX_SPREAD} below another in its {rows} x {SCALE_BLOCK} block. The FP8 "
+                f"than 2^{MX_SPREAD} below another in its {where}. The FP8 "
                 "operands of a GPU round them, at worst to zero",
                 stacklevel=2,
             )
@@ -108,7 +112,7 @@ class FP4Experts(FP8Experts):
         for leaf, parts in zip(WEIGHTS, (parts_of(self.activation), 1), strict=True):
             weight = self._weight(leaf)
             matrices = MXFP4Tensor(*(t.unflatten(1, (parts, -1)).flatten(0, 1) for t in weight))
-            self._warn_of_range(leaf, matrices, rows=SCALE_BLOCK)
+            self._warn_of_range(leaf, matrices, mxfp4.block_tops, "128 x 128 block")
             for key, old, new in zip(
                 (leaf, leaf + SCALE), weight, mxfp4.to_fp8(matrices), strict=True
             ):

@@ -53,7 +53,7 @@ def test_what_mxfp4_cannot_hold_is_refused(w, message):
 def test_fp8_holds_the_same_values_over_the_whole_range(lowest):
     data = torch.randint(256, (2, 160, 144), dtype=torch.uint8)
     weight = MXFP4Tensor(data, torch.randint(lowest, lowest + 15, (2, 160, 9), dtype=torch.uint8))
-    assert not mxfp4.groups_out_of_range(weight.at(0), 128)
+    assert not mxfp4.groups_out_of_range(weight.at(0), mxfp4.block_tops(weight.scale[0]))
     assert torch.equal(
         formulas.weight_values(*mxfp4.to_fp8(weight)), formulas.mxfp4_values(*weight)
     )

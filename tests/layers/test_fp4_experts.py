@@ -54,7 +54,8 @@ def test_every_value_is_exact_at_every_scale_in_range(device, top, copies):
     data = torch.randint(256, (1, 256, 128), dtype=torch.uint8)
     data[..., 16:24] = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE])
     scale = torch.randint(top - 14, top + 1, (1, 256, 8), dtype=torch.uint8)
-    scale[..., ::4], scale[0, :, 1] = top, top - torch.arange(256) % 15
+    scale[0, :, 1] = top - torch.arange(256) % 15
+    scale[0, ::2, 0], scale[0, 1::2, 6] = top, top  # the largest comes first, or late
     form = Activation("relu", gated=False)
     layer = FP4Experts.from_mxfp4(*identity(256), data, scale, activation=form).to(device)
     expected = formulas.mxfp4_values(data, scale)[0].T.float()

@@ -53,7 +53,9 @@ def name(spec):
 
 
 def forced(spec, blocks=132, counted=False):
-    return Choice(spec, blocks - blocks % spec.cluster, counted, streamed=counted)
+    return Choice(
+        spec, blocks - blocks % spec.cluster, counted, streamed=counted, prefetch=1024 * counted
+    )
 
 
 def precompile(specs, arch):

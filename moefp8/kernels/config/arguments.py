@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     counter: Long = 0  # an int32 zero that hands out tiles; without it they go round robin
     sure_experts: Long = 0  # ids that are known before the previous kernel ends, to prefetch by
     sure_count: int = 0
+    sure_bytes: int = 0  # of their weights, for each lane of one warp in each block
     id_bytes: int = 0
 
 

@@ -28,6 +28,7 @@ from moefp8.kernels.tuning.form import PLAIN, Form
 
 NARROW = (8, 16, 32, 64)
 TALL = 1.28  # deviations from the mean: nine experts in ten have fewer rows
+FEW_WAVES = 4
 SMALL_RESULT = 20e6  # bytes that can stay in L2 until the next kernel reads them
 LARGE_WEIGHTS = 5e7  # bytes: more than L2 holds
 
@@ -37,6 +38,7 @@ class Choice(NamedTuple):
     blocks: int  # in the grid
     counted: bool  # tiles are handed out by a counter, not round robin
     streamed: bool  # each weight is read once
+    prefetch: int = 0  # in the layer: bytes of the first token's experts, for each lane of a block
 
 
 def narrow(tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool = False) -> GemmSpec:
@@ -175,14 +177,23 @@ def choose_layer(
     else:
         first = _choose_routed(shape, form.epilogue, sms, True, loop)
         second = _choose_routed(down, BF16, sms, False, loop)
+    # Fused tiles are long. With few waves of them, the last leaves memory idle.
     few_rows = shape.height(TALL) <= first.spec.tile_m
-    few_tiles = shape.active * blocks(inter) < 0.8 * sms
-    if few_rows and few_tiles:
+    waves = FEW_WAVES if first.spec.tile_m == NARROW[0] else 0.8
+    if few_rows and shape.active * blocks(inter) < waves * sms:
         fitting = (s for s in unfused(inter, loop, form) if s.tile_m == first.spec.tile_m)
         first = first._replace(spec=next(fitting, first.spec))
-    return first, second
+    # What memory delivers during the sort, which grows with the slots, and between the GEMMs.
+    during_sort = 1024 if shape.rows <= 16 else 2048 if shape.rows <= 128 else 6144
+    between = 1024 * (
+        shape.active >= 4 * top_k
+    )  # with fewer, the stages hold those experts already
+    return (
+        first._replace(prefetch=during_sort * first.streamed),
+        second._replace(prefetch=between * second.streamed),
+    )
 
 
 def _choose_packed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool) -> Choice:
     spec = mxfp4_choice.pick(shape, epilogue, gather, sms)
-    return Choice(spec, sms, counted=True, streamed=_streams(spec, shape))
+    return Choice(spec, sms, counted=True, streamed=spec.tile_m < 64 and _streams(spec, shape))

@@ -281,13 +281,19 @@ def swapped_activation(
     if spec.packed:
         channel, further = e2m1.dealt(channel), e2m1.dealt(further)
     start = out.matrix.address + tile.column + channel
-    for i, row in _own_tokens(part, tokens):
+    inverses = []
+    for first in range(0, tokens, WARP):  # each warp works every scale out, a lane to a token
+        row = part.row + first + lane % min(tokens, WARP)
         entry = board + row * MATH_WARPS * 4
         magnitudes = ptx.load(entry, Float32, 4) + ptx.load(entry + 16, Float32, 4)
         scale, inverse = numerics.scale_and_inverse(largest_magnitude(magnitudes))
+        writes = (row < tile.rows) & (warp == 0) & (lane < tokens)
+        ptx.store(_scale_address(out, tile, row), scale, where=writes)
+        inverses.append(inverse)
+    for i, row in _own_tokens(part, tokens):
+        inverse = cute.arch.shuffle_sync(inverses[2 * i // WARP], (row - part.row) & (WARP - 1))
         pair, real = numerics.to_fp8(h[i], h[i + 2], inverse), row < tile.rows
-        address = start + (tile.row + row) * out.matrix.row_stride
+        address = ptx.offset(start, tile.row + row, Int32(out.matrix.row_stride))
         ptx.store_low(address, pair, 8, where=real)
         ptx.store_low(address + further, pair >> 8, 8, where=real)
-        ptx.store(_scale_address(out, tile, row), scale, where=real & (warp == 0) & (lane < 4))
     _sync_math_warps()

@@ -117,7 +117,13 @@ def _sync_cluster(spec: GemmSpec) -> None:
 
 
 def _tensor_map(
-    address: Any, size: int, shape: list, strides: list, box: tuple, swizzle: bool = True
+    address: Any,
+    size: int,
+    shape: list,
+    strides: list,
+    box: tuple,
+    swizzle: bool = True,
+    promotion: int = 256,
 ) -> Any:
     """Axes run from the contiguous one outward."""
     return tma.create_tensor_map_tiled(
@@ -127,7 +133,7 @@ def _tensor_map(
         [stride // 16 for stride in strides],
         box,
         swizzle=tma.TensorMapSwizzle.s128b if swizzle else tma.TensorMapSwizzle.none,
-        l2_promotion=tma.TensorMapL2Promotion.l2_256b,
+        l2_promotion=tma.TensorMapL2Promotion[f"l2_{promotion}b"],
     )
 
 
@@ -142,7 +148,7 @@ def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[
         shape = [problem.n, box[2], problem.k // MX_GROUP, problem.experts]
         strides = [Int64(problem.n), b.scale_block_stride, b.scale_group_stride]
         maps[2] = _tensor_map(
-            b.scales, 1, shape, strides, weight_loader.scale_box(spec), swizzle=False
+            b.scales, 1, shape, strides, weight_loader.scale_box(spec), swizzle=False, promotion=128
         )
     if not spec.gather:
         shape, strides = (

@@ -175,16 +175,18 @@ def _swapped_steps(
 ) -> tuple[Int32, Int32]:
     """With products of this many tokens, or of more if the tile has more."""
     if width == spec.group_tokens or tile.rows <= width:
-        scratch = cute.make_rmem_tensor(width // 2, Float32)
+        tops = mxfp4.first_tops(spec) if cutlass.const_expr(spec.packed) else None
         for _step in cutlass.range(steps(spec, problem), unroll=1):
             stage = pipeline.stage(spec, index)
             if cutlass.const_expr(spec.loop == "portable"):
                 portable.step(spec, accumulator, part, stage, phase, tile.rows)
             elif cutlass.const_expr(spec.packed):
-                mxfp4.step(spec, accumulator, scratch, part, stage, phase)
+                mxfp4.step(spec, accumulator, tops, part, stage, phase, width)
             else:
                 _swapped_step(spec, accumulator, part, stage, phase)
             index, phase = pipeline.advance(spec, index, phase)
+        if cutlass.const_expr(spec.packed):
+            mxfp4.finish(spec, accumulator, tops, width)
     elif cutlass.const_expr(width < spec.group_tokens):
         wider = width + RUN
         index, phase = _swapped_steps(spec, problem, accumulator, tile, part, index, phase, wider)

@@ -16,8 +16,6 @@ from moefp8.kernels.device.gemm.loaders import copy_box, load_box, steps, when_t
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
 from moefp8.kernels.device.isa import ptx
 
-PREFETCH = 2048  # bytes for each lane: over the grid, what memory delivers while the sort runs
-
 
 def weight_box(spec: GemmSpec) -> tuple[int, ...]:
     """In [K, row, gate or up, expert]. A gated box is 64 gate rows and then their 64 up rows."""
@@ -33,17 +31,20 @@ def scale_box(spec: GemmSpec) -> tuple[int, ...]:
 
 @cute.jit
 def prefetch_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix) -> None:
-    """While the sort still runs, start to bring weights that are sure to be needed into L2.
+    """While no tokens have come, bring weights that are sure to be needed into L2.
 
-    The ids are read without a wait. A stale one would only cost a useless prefetch.
+    The gate/up GEMM does so during the sort. The down GEMM's stages fill while the gate/up GEMM
+    still has use for memory, so it waits for that one's end. A stale id costs only its prefetch.
     """
-    if problem.sure_count > 0:
+    if problem.sure_bytes > 0:
+        if problem.early != 0:
+            ptx.wait_for_previous_kernel()
         block = cute.arch.block_idx()[0]
         expert = ptx.load(problem.sure_experts + block % problem.sure_count * problem.id_bytes)
-        start = (block // problem.sure_count * WARP + cute.arch.lane_idx()) * PREFETCH
+        start = (block // problem.sure_count * WARP + cute.arch.lane_idx()) * problem.sure_bytes
         size = (problem.n * (spec.tile_n // spec.columns) - 1) * b.row_stride
-        exists = (expert >= 0) & (expert < problem.experts) & (start + PREFETCH <= size)
-        ptx.prefetch(b.address + expert * b.group_stride + start, PREFETCH, exists)
+        exists = (expert >= 0) & (expert < problem.experts) & (start + problem.sure_bytes <= size)
+        ptx.prefetch(b.address + expert * b.group_stride + start, problem.sure_bytes, exists)
 
 
 def prefetch_first_tile(spec: GemmSpec, problem: Any, b: Any, thread: Int32) -> None:
@@ -92,8 +93,8 @@ def _load_weight_boxes(
     for i, (_, row, half, expert) in enumerate(boxes[: across * spec.packed]):
         target = pipeline.scale_bytes(spec, stage) + i * (scale_size // across)
         at = row, half, step * (GROUPS * spec.depth), expert
-        # Other tiles need the rest of these lines, so they stay in L2.
-        ptx.tma_load(target, stage.full, maps[1], at, Int64(ptx.EVICT_NORMAL), both=False)
+        # Under a policy of their own, they would fill L2, and push weights out before their use.
+        ptx.tma_load(target, stage.full, maps[1], at, policy, both=False)
 
 
 def _copy_weights(

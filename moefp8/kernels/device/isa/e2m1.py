@@ -29,19 +29,43 @@ def write_tables(tables: Int32) -> None:
     ptx.store(tables + lane * TABLE_BYTES, pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16)
 
 
+# A thread has two rows. Their scale bytes travel as the halves of one word, and so do their *tops*:
+# the largest byte so far along each row.
+
+FIRST_TOPS = (MX_TOP + 1) * BOTH  # the least whose unit is a normal number
+
+
 def _halves(operation: str, a: Int32, b: Any) -> Int32:
     return ptx.asm(f"{operation}.u16x2 $0, $1, $2;", a, b, outputs=[Int32], pure=True)
 
 
-def look_up(tables: Int32, first: Int32, second: Int32) -> tuple[list[Any], list[Float32]]:
-    """From the scale bytes of a thread's two rows: their groups' tables, and the rows' scales."""
-    own = first | second << 16
-    top = _halves("max", own, (MX_TOP + 1) * BOTH)  # so that a row's scale is a normal number
-    top = numerics.across_lanes(top, lambda a, b: _halves("max", a, b), 1, 2)
-    offsets = _halves("min", top - own, (TABLES - 1) * BOTH) * TABLE_BYTES
-    found = [ptx.load(tables + offset, count=2) for offset in (offsets & 0xFFFF, offsets >> 16)]
-    exponents = top - MX_TOP * BOTH
-    return found, [(half << 23).bitcast(Float32) for half in (exponents, exponents >> 16)]
+def larger(a: Int32, b: Int32) -> Int32:
+    return _halves("max", a, b)
+
+
+def raised(tops: Int32, scales: Int32) -> Int32:
+    """The tops after one more block, whose four groups are in four threads."""
+    return numerics.across_lanes(larger(tops, scales), larger, 1, 2)
+
+
+def look_up(tables: Int32, tops: Int32, scales: Int32) -> list[list[Int32]]:
+    """The table of each row's group."""
+    offsets = _halves("min", tops - scales, (TABLES - 1) * BOTH) * TABLE_BYTES
+    return [ptx.load(tables + offset, count=2) for offset in (offsets & 0xFFFF, offsets >> 16)]
+
+
+def _powers(exponents: Int32) -> list[Float32]:
+    return [(half << 23).bitcast(Float32) for half in (exponents, exponents >> 16)]
+
+
+def units(tops: Int32) -> list[Float32]:
+    """What an FP8 one stands for, in each row."""
+    return _powers(tops - MX_TOP * BOTH)
+
+
+def conversions(before: Int32, after: Int32) -> list[Float32]:
+    """From the units of earlier tops to those of later ones."""
+    return _powers(ONE * BOTH - _halves("min", after - before, ONE * BOTH))
 
 
 def expand(codes: Int32, table: list[Int32]) -> list[Int32]:
