@@ -38,7 +38,7 @@ def load_model(args: argparse.Namespace, tokenizer: Any, like: Tensor) -> Any:
         model = model.thinker
         settings = model.generation_config
         settings.eos_token_id = settings.eos_token_id or tokenizer.eos_token_id
-    if not isinstance(model, GenerationMixin):
+    if GenerationMixin not in type(model).__mro__:
         kind = type(model).__name__
         raise ValueError(f"{args.model} is a {kind}, which does not generate text token by token")
     if not args.eager:

@@ -20,7 +20,8 @@ ATTRIBUTE = "_moefp8_decoder"  # of the model
 IDLE_STEPS = 8
 IDLE_SHARE = 1 / 16  # of the GPU's memory, for their caches
 _PLAIN = (bool, int, float, str, type(None))
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+# Multimodal models set the last at each prompt, and a step gets its positions without it.
+_NO_SETTINGS = frozenset((*vars(nn.Module()), "rope_deltas"))
 
 _log = logging.getLogger("moefp8")
 
@@ -54,11 +55,14 @@ class Decoder:
             self.warned.add(message)
             warnings.warn(f"moefp8: {message}", RuntimeWarning, stacklevel=2)
 
+    def forget(self) -> None:
+        for stale in (self.idle, self._replicas, self._failures, self._fingerprint):
+            stale.clear()
+
     def refresh(self, model: nn.Module) -> None:
         """Forget the graphs if the model has changed in a way that they would not follow."""
         if _fingerprint(model) != self._fingerprint:
-            for stale in (self.idle, self._replicas, self._failures):
-                stale.clear()
+            self.forget()
             lay_side_by_side(model)
             for compiled in (True, False):
                 self._replicas[compiled] = replicate(model, compiled)
@@ -146,7 +150,7 @@ def _fingerprint(model: nn.Module) -> list[Any]:
         (
             type(module),
             [mark(tensor) for tensor in tensors_of(module)],
-            {key: mark(vars(module)[key]) for key in vars(module).keys() - _OF_EVERY_MODULE},
+            {key: mark(vars(module)[key]) for key in vars(module).keys() - _NO_SETTINGS},
         )
         for module in model.modules()
     ]

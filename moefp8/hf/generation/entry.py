@@ -42,13 +42,21 @@ def _optimized(plain: Any) -> type:
             return plain.generate(self, *args, **kwargs)
         return call.generate(self, plain, args, kwargs)
 
+    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """`model.cpu()` must free all that the model has on the GPU."""
+        result = plain._apply(self, *args, **kwargs)
+        if decoder.ATTRIBUTE in vars(self) and not decoder.on_gpu(self):
+            decoder.of(self).forget()
+        return result
+
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         state = self.__getstate__()
         return _blank, (plain,), {key: state[key] for key in state if key != decoder.ATTRIBUTE}
 
     # transformers looks models up by these names, and writes them into checkpoints.
     names = {key: getattr(plain, key) for key in ("__module__", "__qualname__", "__doc__")}
-    members = {"generate": generate, "__reduce_ex__": reduce, "_moefp8_plain_class": plain}
+    members = {"generate": generate, "_apply": apply, "__reduce_ex__": reduce}
+    members |= {"_moefp8_plain_class": plain}
     return type(plain)(plain.__name__, (plain,), names | members)
 
 

@@ -92,6 +92,10 @@ def test_each_kind_of_layer_is_compiled_once_for_one_row_and_once_for_batches(
         assert_same_logits(forced(fast, inputs, 5), forced(plain, inputs, 5))
         assert len(graphs) == expected
     assert all("moefp8.route" in graph for graph in graphs)
+    held = weakref.ref(fast.model.layers[0].mlp.experts.down_proj)
+    del fast
+    gc.collect()
+    assert held() is None  # the compiler keeps no weights
 
 
 def test_sampling_stopping_and_streaming_are_transformers_own(launches):
@@ -250,6 +254,28 @@ def test_the_caches_go_with_the_model_without_a_collection(launches):
         gc.enable()
 
 
+def test_the_caches_go_when_the_model_leaves_the_gpu(launches, monkeypatch):
+    fast = pair()[0]
+    forced(fast, prompts([3]), 3)
+    assert decoder.of(fast.to(fast.device)).idle
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: False)
+    assert not decoder.of(fast.cpu()).idle
+
+
+@pytest.mark.parametrize("kind", ["one token", "embeddings", "chunks", "guidance"])
+def test_other_ways_to_give_a_prompt(kind, launches):
+    (fast, plain), inputs = pair(), prompts([1 if kind == "one token" else 5])
+    if kind == "embeddings":
+        inputs["inputs_embeds"] = plain.get_input_embeddings()(inputs.pop("input_ids"))
+    inputs |= {"chunks": {"prefill_chunk_size": 2}, "guidance": {"guidance_scale": 2.0}}.get(
+        kind, {}
+    )
+    options = {"max_new_tokens": 4, "output_scores": True, "return_dict_in_generate": True}
+    got, expected = (model.generate(**inputs, **options) for model in (fast, plain))
+    torch.testing.assert_close(got.scores, expected.scores, rtol=0, atol=0.01)
+    assert launches
+
+
 def test_an_interrupted_call_leaves_a_whole_cache_and_a_working_model(launches):
     def interrupt(tokens, scores):
         if tokens.shape[1] == 9:
@@ -305,6 +331,7 @@ def test_only_a_model_that_generates_is_taken(thing):
         moefp8.optimize(thing)
 
 
+@pytest.mark.slow
 def test_a_peft_model_follows_its_adapter_on_and_off(launches):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(
