@@ -266,14 +266,15 @@ def _run_chunk(
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.
     x, ids = memory.addressable(x), ids.contiguous()
     gates = (gates if gates.dtype in launch.FLOAT_CODES else gates.float()).contiguous()
-    gate_up, down = memory.addressable_weight(layer.gate_up), memory.addressable_weight(layer.down)
+    gate_up, down = launch.weight_matrix(layer.gate_up), launch.weight_matrix(layer.down)
     extras, _kept = (NO_EXTRAS, None) if form is PLAIN else extras_of(layer)
     scratch = memory.scratch(plan.scratch_bytes, device)
     tokens = x.data_ptr(), x.stride(0) * x.element_size()
     chosen = ids.data_ptr(), ids.element_size(), gates.data_ptr(), gates.dtype
-    weights = launch.matrix(*gate_up), launch.matrix(*down)
     places = scratch.data_ptr(), out.data_ptr()
-    launch.run(device, _launches(plan, *tokens, *chosen, *weights, *places, routing, extras))
+    launch.run(
+        device, _launches(plan, *tokens, *chosen, gate_up[0], down[0], *places, routing, extras)
+    )
 
 
 def _can_take(out: Tensor, x: Tensor) -> bool:

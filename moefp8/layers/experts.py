@@ -149,7 +149,7 @@ class FP8Experts(FP8Module):
             gate_up.dtype == down.dtype
             and gate_up_scale.dtype == down_scale.dtype == scale_type
             and gate_up.device == gate_up_scale.device == down_scale.device == down.device
-            and gate_up.shape[1] == parts_of(self.activation) * self.intermediate_size
+            and gate_up.size(1) == parts_of(self.activation) * self.intermediate_size
         ):
             self._check_weights(gate_up, gate_up_scale, down, down_scale)
         norm_weight = own["norm_weight"]

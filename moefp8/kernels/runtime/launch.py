@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moefp8.core.experts import Weight
 from moefp8.kernels.config import arguments
 from moefp8.kernels.config.arguments import Matrix
 from moefp8.kernels.config.spec import Float, Spec
-from moefp8.kernels.runtime import cache, support
+from moefp8.kernels.runtime import cache, memory, support
 from moefp8.kernels.runtime.cache import Kernel
 
 FLOAT_NAMES: dict[torch.dtype, Float] = {
@@ -24,7 +25,9 @@ FLOAT_CODES = {
     torch.float32: arguments.FLOAT32,
 }
 MAX_INDEX = 2**31 - 2**16  # kernels count rows, tiles and threads in 32 bits
+MOST_WEIGHTS = 4096
 _multiprocessor_limit: int | None = None
+_weight_matrices: dict[tuple, Matrix] = {}
 
 
 def limit_multiprocessors(count: int | None) -> None:
@@ -76,6 +79,24 @@ def matrix(data: Tensor, scale: Tensor | None = None) -> Matrix:
     return Matrix(
         *place, scale.data_ptr(), strides[0] * size, strides[-2] * size, strides[-1] * size
     )
+
+
+def weight_matrix(weight: Weight) -> tuple[Matrix, Weight]:
+    """`matrix` of the weight, or of the addressable copy that comes back with it.
+
+    Decoding has time only for a look-up.
+    """
+    data, scale = weight
+    key = data.data_ptr(), data.stride(), scale.data_ptr(), scale.stride(), type(weight)
+    if found := _weight_matrices.get(key):
+        return found, weight
+    kept = memory.addressable_weight(weight)
+    found = matrix(*kept)
+    if kept is weight:
+        if len(_weight_matrices) >= MOST_WEIGHTS:
+            _weight_matrices.clear()
+        _weight_matrices[key] = found
+    return found, kept
 
 
 def check_index(name: str, what: str, count: int) -> None:

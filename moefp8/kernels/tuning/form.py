@@ -14,12 +14,14 @@ class Form(NamedTuple):
     packed: bool = False
 
 
-PLAIN = Form()
+PLAIN, _PACKED = Form(), Form(packed=True)
 _SWIGLU = Activation()
 
 
 def form_of(layer: Experts) -> Form:
     """For a fusable activation."""
+    if layer.activation is layer.gate_up_bias is layer.down_bias is layer.norm is None:
+        return _PACKED if layer.packed else PLAIN
     finish: Finishes = "norm" if layer.norm else "nothing" if layer.down_bias is None else "bias"
     return _form(layer.activation, layer.gate_up_bias is not None, finish, layer.packed)
 
