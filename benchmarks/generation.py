@@ -1,6 +1,7 @@
 """Wall-clock speed of `model.generate` after `moefp8.optimize`, or on a CPU.
 
     python benchmarks/generation.py    # Qwen3-30B-A3B's architecture, random weights, 40 GB
+    python benchmarks/generation.py --gpt-oss    # gpt-oss-120b's, with MXFP4 experts, 70 GB
     python benchmarks/generation.py --cpu ibm-granite/granite-3.1-1b-a400m-instruct
 
 The experts are in FP8 and all else in BF16. Decoding is timed from the first new token to the last.
@@ -61,6 +62,7 @@ def main() -> None:
     parser.add_argument("--batches", nargs="*", type=int, default=[8, 64], help="besides 1")
     parser.add_argument("--contexts", nargs="*", type=int, default=[8192], help="besides 128")
     parser.add_argument("--new", type=int, default=256, help="tokens in each answer")
+    parser.add_argument("--gpt-oss", action="store_true", help="that architecture, in MXFP4")
     parser.add_argument("--tiny", action="store_true", help="shrink the model, to try a CPU")
     parser.add_argument("--cpu", metavar="MODEL", help="instead, time it in FP8 and BF16 on a CPU")
     args = parser.parse_args()
@@ -70,7 +72,14 @@ def main() -> None:
     if device.type != "cuda" and not args.tiny:
         parser.error("the full-size model needs a GPU: --tiny tries the script without one")
     settings = QWEN3_30B_A3B | {"max_position_embeddings": 40960} | (TINY if args.tiny else {})
-    model = random_model(AutoConfig.for_model("qwen3_moe", **settings), device, fp8=True)
+    if args.gpt_oss:
+        config = AutoConfig.for_model("gpt_oss", **(TINY if args.tiny else {}))
+        model = random_model(config, device, mxfp4=True)
+    else:
+        model = random_model(AutoConfig.for_model("qwen3_moe", **settings), device, fp8=True)
+    if device.type == "cuda":
+        now, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        print(f"Weights: {now / 1e9:.1f} GB, and {peak / 1e9:.1f} GB at most while it was built")
     print(f"{describe_path(device)}\nWithout optimize: {answer(model, 1, 128, 16)[1]:.1f} tokens/s")
 
     moefp8.optimize(model)
