@@ -226,9 +226,11 @@ TIMEOUT = 4
 
 def seconds_until_an_error(capacity, fate):
     whole = random_experts(6, 128, 128)
+    batch = random_batch(whole, 4)
+    whole(*batch)  # a process's first call builds code, which can outlast the timeout
+    dist.barrier()
     group = dist.new_group(timeout=datetime.timedelta(seconds=TIMEOUT))
     layer = ExpertParallel.from_experts(whole, group, capacity=capacity)
-    batch = random_batch(whole, 4)
     layer(*batch)
     dist.barrier()
     if dist.get_rank() == 1:
