@@ -25,7 +25,7 @@ def write_tables(tables: Int32) -> None:
     """For a warp. Table d has the magnitudes of a group whose scale is 2^d below the largest."""
     lane = cute.arch.lane_idx()
     factor = ((ONE + MX_TOP - lane) << 23).bitcast(Float32)
-    pairs = [numerics.to_fp8(*map(Float32, E2M1[i : i + 2]), factor) for i in range(0, 8, 2)]
+    pairs = [numerics.to_fp8(Float32(E2M1[i]), Float32(E2M1[i + 1]), factor) for i in (0, 2, 4, 6)]
     ptx.store(tables + lane * TABLE_BYTES, pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16)
 
 
