@@ -28,7 +28,8 @@ from moefp8.kernels.tuning.form import PLAIN, Form
 
 NARROW = (8, 16, 32, 64)
 TALL = 1.28  # deviations from the mean: nine experts in ten have fewer rows
-FEW_WAVES = 4
+FEW_WAVES = 4  # and twice as many in MXFP4
+DEEP = 256  # channels, beyond which a tile has several stages
 SMALL_RESULT = 20e6  # bytes that can stay in L2 until the next kernel reads them
 LARGE_WEIGHTS = 5e7  # bytes: more than L2 holds
 
@@ -155,7 +156,12 @@ def _choose_routed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool, loo
     # gains what a deeper one would from reading longer pieces of rows.
     costs = COSTS._replace(counter=0, shallow=0)
     specs = _options(shape, epilogue, gather, loop, least)
-    return _fastest(specs, shape, sms, costs)._replace(counted=True)
+    choice = _fastest(specs, shape, sms, costs)._replace(counted=True)
+    tile_m, tile_n = choice.spec.tile_m, choice.spec.tile_n
+    if streaming and not gather and loop == "hopper" and tile_m <= 16 and shape.k > DEEP:
+        # With few tokens, the widest tile ends the GEMM on a longer tail, and gains nothing.
+        return choice._replace(spec=narrow(tile_m, min(tile_n, 128), epilogue))
+    return choice
 
 
 def choose_layer(
@@ -179,12 +185,12 @@ def choose_layer(
         second = _choose_routed(down, BF16, sms, False, loop)
     # Fused tiles are long. With few waves of them, the last leaves memory idle.
     few_rows = shape.height(TALL) <= first.spec.tile_m
-    waves = FEW_WAVES if first.spec.tile_m == NARROW[0] else 0.8
+    waves = FEW_WAVES * (1 + form.packed) if first.spec.tile_m == NARROW[0] else 0.8
     if few_rows and shape.active * blocks(inter) < waves * sms:
         fitting = (s for s in unfused(inter, loop, form) if s.tile_m == first.spec.tile_m)
         first = first._replace(spec=next(fitting, first.spec))
     # What memory delivers during the sort, which grows with the slots, and between the GEMMs.
-    during_sort = 1024 if shape.rows <= 16 else 2048 if shape.rows <= 128 else 6144
+    during_sort = 1024 if shape.rows <= 16 else 2048 if shape.rows <= 128 else 4096
     between = 1024 * (
         shape.active >= 4 * top_k
     )  # with fewer, the stages hold those experts already
