@@ -144,6 +144,17 @@ def test_the_fast_way_is_the_default(command, prompt, run, monkeypatch):
     assert launches
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("command", "prompt"), [("generate", ["w5 w6"]), ("chat", [])])
+def test_answers_come_from_graphs_on_a_gpu(command, prompt, run, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    arguments = command, *prompt, "--device", "cuda"
+    eager = run(*arguments, "--eager", stdin=b"w5 w6\nw7\n")[:2]
+    assert eager[0] == 0 and not replays
+    assert run(*arguments, stdin=b"w5 w6\nw7\n")[:2] == eager and replays
+
+
 def test_chat_reads_each_token_once_until_it_is_cleared(run, read, folder):
     code, out, _ = run("chat", "--system", "w9", stdin=b"w5 w6\n\nw7\n/clear\nw8\n/exit\nw5\n")
     first, second, third = out.splitlines()

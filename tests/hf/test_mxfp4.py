@@ -46,8 +46,8 @@ def random_bytes(low, high, *shape):
     return torch.randint(low, high, shape, dtype=torch.uint8)
 
 
-def write_gpt_oss(folder):
-    tensors = read_tensors(saved_model(folder, "gpt_oss", **GPT_OSS))
+def write_gpt_oss(folder, **changes):
+    tensors = read_tensors(saved_model(folder, "gpt_oss", **GPT_OSS | changes))
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
         experts, k, n = tensors.pop(name).shape
         tensors[f"{name}_blocks"] = random_bytes(0, 256, experts, n, k // 32, 16)
@@ -219,3 +219,25 @@ def test_each_rank_loads_its_share(folders, tmp_path):
     expected = logits(moefp8.from_pretrained(folders["gpt_oss"]))
     for counts, got in run_ranks(2, tmp_path, load_share, folders["gpt_oss"]):
         assert counts == [2, 2] and typical_error(got, expected) < 0.03
+
+
+@pytest.mark.gpu
+def test_loading_takes_at_most_one_layer_more_than_the_model(tmp_path):
+    if not kernels.reads_mxfp4(torch.device("cuda", 0)):
+        pytest.skip("this main loop holds the weights in FP8")
+    size, experts, layers = 736, 16, 4
+    write_gpt_oss(
+        tmp_path,
+        hidden_size=size,
+        intermediate_size=size,
+        num_local_experts=experts,
+        num_hidden_layers=layers,
+        layer_types=["full_attention"] * layers,
+    )
+    torch.cuda.reset_peak_memory_stats()
+    model = moefp8.from_pretrained(tmp_path, device_map="cuda")
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    layer = next(iter(expert_layers(model).values()))
+    held = sum(p.untyped_storage().nbytes() for p in layer.parameters())
+    print(f"{8 * held / (3 * experts * size**2):.3f} bits, and {extra / held:.2f} layers more")
+    assert 8 * held <= 4.4 * 3 * experts * size**2 and extra <= held
