@@ -34,6 +34,9 @@ def random_product(rng, spec):
     experts = 1 if layout == "dense" else rng.randint(1, 5)
     sizes = [size(rng, 400) * (layout == "dense" or rng.random() < 0.8) for _ in range(experts)]
     n, k, exact = max(16, size(rng, 900)), max(16, size(rng, 1400)), rng.random() < 0.5
+    # A few columns under a scale of their own can dominate a row. Where their sums cancel, the
+    # row's relative error says nothing, so such shapes must be exact.
+    exact |= 0 < n % 128 < 8
     a, b, real = operands(layout, sizes, n, k, exact, spare=rng.randint(1, 70))
     dtype = getattr(torch, spec.out)
     guarded = Guarded(*real.shape, n, dtype=dtype, device="cuda", columns=16 - n % 8)

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from moefp8 import kernels
+from moefp8.kernels.runtime import cache
 
 ACCESS = re.compile(r"(Read|Write) access at (\w+)[^+\n]*\+0x([0-9a-f]+)")
 EXPLAINED = {
@@ -25,7 +25,9 @@ EXPLAINED = {
 @functools.cache
 def instructions(kernel):
     """By address."""
-    libraries = (path.read_bytes() for path in kernels.cache_dir().rglob("*.so"))
+    libraries = (
+        path.read_bytes() for path in cache.cache_dir().glob(f"*{cache._source_digest()}/*.so")
+    )
     library = next(content for content in libraries if kernel.encode() + b"\0" in content)
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(library[library.index(b"\x7fELF", 1) :])

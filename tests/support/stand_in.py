@@ -5,6 +5,7 @@ product only notes where its operands are, and reading tensor memory multiplies 
 shared memory of either block. Run this file to compile these kernels ahead, with no GPU.
 """
 
+from pathlib import Path
 from unittest import mock
 
 from moefp8 import kernels
@@ -85,7 +86,7 @@ def precompile():
     """The real kernels cannot be built for Hopper, so these may take their names in the cache."""
     kernels.precompile([first_use.WITNESS], ARCH)
     for spec in SPECS:
-        if not cache.entry_path(spec, ARCH).exists():
+        if not isinstance(cache._find(spec, ARCH), Path):
             with standing_in(spec), mock.patch.dict(support.LOOPS, {ARCH: ("blackwell",)}):
                 kernels.precompile([spec], ARCH)
 

@@ -29,7 +29,12 @@ from moefp8.kernels.runtime.toolchain import Compiler
 SYMBOL = "moefp8_launch"
 _DIGEST_BYTES = 32
 # All that a kernel is built from. The import contracts keep device code from reading anything else.
-_KERNEL_SOURCES = ("core/constants.py", "kernels/config/**/*.py", "kernels/device/**/*.py")
+_KERNEL_SOURCES = (
+    "core/constants.py",
+    "kernels/config/**/*.py",
+    "kernels/device/**/*.py",
+    "kernels/runtime/*.c",
+)
 _compiling = threading.Lock()
 
 Kernel = Callable[..., None]
@@ -130,7 +135,10 @@ def _link(object_file: Path) -> Path:
     libraries = Path(nvidia_cutlass_dsl.__path__[0], f"cu{toolchain.runtime()}", "lib")
     library = object_file.with_suffix(".so")
     runtime = libraries / "libcuda_dialect_runtime_static.a"
-    command = ["cc", "-shared", "-s", "-o", str(library), str(object_file), str(runtime)]
+    parts = [object_file, runtime]
+    if toolchain.compiler().dsl.release < (4, 9):
+        parts.append(Path(__file__).with_name("launch_error.c"))
+    command = ["cc", "-shared", "-fPIC", "-s", "-o", str(library), *map(str, parts)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"linking a kernel failed: {result.stderr.strip()}")

@@ -4,6 +4,7 @@ The checks read the machine code itself, and each is shown a kernel that it must
 """
 
 import importlib.metadata
+import itertools
 import re
 import subprocess
 
@@ -57,6 +58,7 @@ def test_the_kernel_compiles_cleanly(spec, tmp_path):
         assert not is_serialised(code)
         assert "UTMALDG" in code and ("MULTICAST" in code) == (spec.share != "none")
         assert ("USETMAXREG" in code) == (spec.tile_m == 128)
+        assert "CCTL.IVALL" in code  # before the scheduler reads sizes that it has not waited for
         assert spec.stages >= 3 and spec.shared_bytes <= SHARED_BYTES
 
 
@@ -100,6 +102,26 @@ def test_a_read_before_the_wait_follows_an_invalidation(spec, tmp_path):
     """The first instruction that concerns global memory drops L1, which may hold older values."""
     order = re.findall(r"CCTL\.IVALL|\bLDG\b|ACQBULK", machine_code(spec, tmp_path))
     assert order[:2] == ["CCTL.IVALL", "LDG"] and "ACQBULK" in order
+
+
+def test_no_warp_releases_a_stage_straight_after_its_wait(tmp_path, monkeypatch):
+    """A lane that had not yet looked at the barrier could miss its phase."""
+    from cutlass import cute
+
+    from moefp8.kernels.device.gemm import pipeline
+    from moefp8.kernels.device.isa import mma, ptx
+
+    traced = []
+
+    def note(module, name):
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args: (traced.append(name), original(*args))[1])
+
+    note(ptx, "wait"), note(cute.arch, "sync_warp"), note(mma, "finish_products")
+    note(pipeline, "release")
+    machine_code(GemmSpec(128, 128), tmp_path)
+    before = {first for first, then in itertools.pairwise(traced) if then == "release"}
+    assert before == {"sync_warp", "finish_products"}
 
 
 def test_a_hopper_instruction_is_noticed(tmp_path):

@@ -20,7 +20,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from moefp8 import kernels
-from moefp8.kernels.config.spec import ACTIVATIONS, CombineSpec, CountSpec
+from moefp8.kernels.config.spec import ACTIVATIONS, CombineSpec, CountSpec, GemmSpec
 from moefp8.kernels.runtime import cache, toolchain
 from moefp8.kernels.runtime.toolchain import Compiler
 from moefp8.kernels.tuning import catalogue, heuristics
@@ -51,6 +51,16 @@ def test_first_use_fills_a_private_cache(folder):
     assert load(SPEC).startswith(b"\x7fELF")
     (entry,) = entries(folder)
     assert not any(path.stat().st_mode & 0o077 for path in (entry, entry.parent, folder))
+
+
+@pytest.mark.parametrize("spec", [SPEC, GemmSpec(8, 128)], ids=["plain", "with tensor maps"])
+def test_an_entry_needs_nothing_of_the_compiler(spec):
+    kernels.precompile([spec])
+    listed = subprocess.check_output(["nm", "-D", "-u", cache.entry_path(spec)], text=True)
+    needed = [line.split()[1] for line in listed.splitlines() if line.split()[0] == "U"]
+    assert needed and not [
+        name for name in needed if "@GLIBC" not in name and not name.startswith(("cuda", "TVMFFI"))
+    ]
 
 
 def test_a_hit_does_not_import_the_compiler():
