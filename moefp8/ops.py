@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from moefp8 import kernels, reference
-from moefp8.core.activation import Activation
-from moefp8.core.experts import Experts, Norm
-from moefp8.core.mxfp4 import MXFP4Tensor
+from moefp8.core import flat
+from moefp8.core.experts import Experts
 from moefp8.core.routing import RoutingRule
 from moefp8.core.tensors import FP8Tensor
 from moefp8.reference import quick
@@ -142,7 +141,7 @@ def experts(
     """The activation must be fusable. `out` may be x itself."""
     if not _is_traced(x):
         return _run_experts(x, ids, gates, layer, out)
-    y = _experts(x, ids, gates, *_weights(layer), *_extras(layer))
+    y = _experts(x, ids, gates, *flat.weights_of(layer), *flat.extras_of(layer))
     return y if out is None else out.copy_(y)
 
 
@@ -165,7 +164,9 @@ def routed_experts(
     x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
 ) -> Tensor:
     if _is_traced(x):
-        return _routed_experts(x, *_weights(layer), logits, bias, *rule, *_extras(layer))
+        return _routed_experts(
+            x, *flat.weights_of(layer), logits, bias, *rule, *flat.extras_of(layer)
+        )
     return _run_routed_experts(x, logits, bias, rule, layer)
 
 
@@ -190,52 +191,7 @@ def _run_routed_experts(
     return _run_experts(x, *reference.route(logits, bias, rule), layer)
 
 
-# `torch.library` takes no records, so here, and only here, they are spelt out.
-
-
-def _weights(layer: Experts) -> tuple:
-    return *layer.gate_up, *layer.down, layer.batch_invariant
-
-
-def _extras(layer: Experts) -> tuple:
-    """What a layer may have beyond plain SwiGLU."""
-    a: Any = layer.activation
-    curve: tuple = None, None
-    if a is not None:
-        numbers = a.limit, a.alpha, a.up_offset, a.gated, a.limit_after, a.gate_cap, a.up_cap
-        curve = a.function, [float(number or 0) for number in numbers]
-    return layer.gate_up_bias, layer.down_bias, *(layer.norm or (None, 0.0, False)), *curve
-
-
-@functools.cache
-def _activation(function: str, *numbers: float) -> Activation:
-    limit, alpha, up_offset, gated, limit_after, gate_cap, up_cap = numbers
-    return Activation(
-        function,
-        limit=limit or None,
-        alpha=alpha,
-        up_offset=up_offset,
-        gated=bool(gated),
-        limit_after=bool(limit_after),
-        gate_cap=gate_cap or None,
-        up_cap=up_cap or None,
-    )
-
-
-def _layer(weights: tuple, extras: tuple) -> Experts:
-    """The record that `_weights` and `_extras` came from."""
-    gate_up, gate_up_scale, down, down_scale, batch_invariant = weights
-    gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers = extras
-    kind = MXFP4Tensor if down.dtype == torch.uint8 else FP8Tensor
-    return Experts(
-        kind(gate_up, gate_up_scale),
-        kind(down, down_scale),
-        None if function is None else _activation(function, *numbers),
-        gate_up_bias,
-        down_bias,
-        batch_invariant,
-        None if norm_weight is None else Norm(norm_weight, norm_eps, norm_first),
-    )
+# `torch.library` takes no records, so here they are spelt out.
 
 
 @torch.library.custom_op("moefp8::route", mutates_args=())
@@ -274,7 +230,7 @@ def _experts(
 ) -> Tensor:
     weights = gate_up, gate_up_scale, down, down_scale, batch_invariant
     extras = gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers
-    return _run_experts(x, ids, gates, _layer(weights, extras))
+    return _run_experts(x, ids, gates, flat.layer_of(weights, extras))
 
 
 @torch.library.custom_op("moefp8::routed_experts", mutates_args=())
@@ -305,7 +261,7 @@ def _routed_experts(
     rule = RoutingRule(top_k, scoring, groups, top_groups, group_score, normalize, scale)
     weights = gate_up, gate_up_scale, down, down_scale, batch_invariant
     extras = gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers
-    return _run_routed_experts(x, logits, bias, rule, _layer(weights, extras))
+    return _run_routed_experts(x, logits, bias, rule, flat.layer_of(weights, extras))
 
 
 _route.register_fake(_routing_like)
