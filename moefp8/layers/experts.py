@@ -196,4 +196,9 @@ def check_floats(gate_up: Tensor, down: Tensor, activation: GateFunction | None)
 
 
 def _unfused(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
+    if layer.packed:
+        raise TypeError(
+            f"activation {layer.activation!r} is no moefp8.Activation, and so needs the MXFP4 "
+            "weights in FP8: call settle() after assigning it"
+        )
     return unfused.contiguous(layer, FP8Tensor(*ops.quantize(x)), ids, gates).to(x.dtype)

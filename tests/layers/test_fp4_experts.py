@@ -112,6 +112,15 @@ def test_a_gpu_without_the_kernel_gets_the_same_values_in_fp8(monkeypatch, name)
     assert_right(layer, *random_batch(layer, 40))
 
 
+def test_another_callable_that_is_assigned_later_needs_settling():
+    layer = random_fp4_experts(2, 128, 64)
+    batch, layer.activation = random_batch(layer, 3), clamped_swiglu
+    with pytest.raises(TypeError, match=r"call settle\(\)"):
+        layer(*batch)
+    layer.settle()
+    assert_right(layer, *batch)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(device, layout):
     given = [t.to(device) for t in weights()]
