@@ -124,7 +124,9 @@ def _compile(spec: Spec, arch: str, folder: Path, miss: str) -> Path:
         )
     from moefp8.kernels.device.build import build
 
-    with _compiling:
+    with _compiling, warnings.catch_warnings():
+        # A pass over a tile's registers must be unrolled, and a user can do nothing about it.
+        warnings.filterwarnings("ignore", message=".*This static loop has")
         build(spec, arch, folder / "kernel.o", SYMBOL)
     return folder / "kernel.o"
 
