@@ -16,8 +16,6 @@ from tiny_families import all_families, has_family
 ROWS, VERSION = documented()
 # What these families computed, or how they held it, was another thing in transformers 5.17.
 OLDEST = {"aria": REFUSED, "longcat_flash": REFUSED, "jamba": KEPT}
-# It loads DeepSeek-V4 in types that it cannot run, and takes no config object for Omni's talker.
-OLDEST_CANNOT_BUILD = ("deepseek_v4", "qwen3_omni_moe")
 
 
 def test_the_table_is_as_the_census_writes_it():
@@ -35,8 +33,8 @@ def test_the_table_lists_every_family():
 @pytest.mark.parametrize("family", [family for family in sorted(ROWS) if has_family(family)])
 def test_a_family_does_what_the_table_says(family, tmp_path):
     oldest = installed_version() == "5.17"
-    if oldest and family in OLDEST_CANNOT_BUILD:
-        pytest.skip("transformers 5.17 cannot build or run the tiny BF16 model")
+    if oldest and family == "deepseek_v4":
+        pytest.skip("transformers 5.17 loads the BF16 model in types that it cannot run")
     row = examine(family, tmp_path)
     if oldest and family in OLDEST:
         assert OLDEST[family] in row

@@ -109,6 +109,8 @@ def shrunk(default, **changes):
         ceiling = next((most for names, most in CEILINGS.items() if re.fullmatch(names, name)), 0)
         if isinstance(value, PreTrainedConfig):
             settings[name] = shrunk(value, **changes)
+            if type(default).__name__ == "Qwen3OmniMoeTalkerConfig":  # in 5.17 it takes only dicts
+                settings[name] = settings[name].to_dict()
         elif name in changes:
             settings[name] = changes[name]
         elif name == "attention_multiplier":  # at 1, attention magnifies any rounding
