@@ -28,7 +28,7 @@ ARCH ?= sm_90a
 BUNDLE := dist/moefp8-$(ARCH).tar.gz
 
 .PHONY: demo lint test test-all test-slow test-oldest-transformers test-oldest-dsl
-.PHONY: has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle test-vllm
+.PHONY: has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle gpu-bundle-oldest-dsl test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/generate.py
@@ -52,9 +52,16 @@ gpu-bundle: $(READY)
 	rm -rf build/kernel-cache
 	mkdir -p dist
 	MOEFP8_CACHE_DIR=build/kernel-cache $(BIN)/python tests/support/variants.py $(ARCH)
+ifeq ($(ARCH),sm_90a)
+	MOEFP8_CACHE_DIR=build/kernel-cache $(BIN)/python tests/support/stand_in.py
+endif
 	git ls-files -z --cached --others --exclude-standard | tar -czf $(BUNDLE) --owner=0 --group=0 \
 		--ignore-failed-read --transform='s,^,moefp8/,' --null -T - -C build kernel-cache
 	@echo "Unpack $(BUNDLE), and in moefp8/ run: MOEFP8_CACHE_DIR=kernel-cache python -m pytest -m gpu"
+
+gpu-bundle-oldest-dsl: export PYTHONPATH := $(abspath $(OLDEST_DSL_DIR))
+gpu-bundle-oldest-dsl: $(OLDEST_DSL_DIR)/.ready
+	$(MAKE) gpu-bundle
 
 has-gpu: $(READY)
 	@$(BIN)/python -c "import sys, torch, moefp8.kernels as k; \
