@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import json
 import math
 import subprocess
@@ -24,7 +25,7 @@ from cases import (
     reference,
     row_error,
 )
-from contenders import CONTENDERS
+from contenders import CONTENDERS, REPACKING, Contender
 from score import is_right, report
 from timing import ceilings, race
 
@@ -35,36 +36,58 @@ class Race(NamedTuple):
     about: str = __doc__
     models: dict[str, Shape] = MODELS
     tokens: tuple[int, ...] = TOKENS
-    contenders: dict[str, Callable] = CONTENDERS
+    contenders: dict[str, Contender] = CONTENDERS
     weights: Callable[[Shape], Weights] = random_weights
     bits: float = 8  # of a weight, for the floor
+
+
+def heats(w: Weights, names: list[str]) -> list[list[str]]:
+    """One heat, unless BF16's weights would not fit beside the peers' copies."""
+    large = 10 * (w.gate_up.nbytes + w.down.nbytes) > torch.cuda.mem_get_info()[1]
+    if large and "hf_bf16" in names and REPACKING.intersection(names):
+        return [[name for name in names if name != "hf_bf16"], ["hf_bf16"]]
+    return [names]
+
+
+def prepare(
+    w: Weights, batches: list[Batch], contenders: dict[str, Contender]
+) -> tuple[dict, list]:
+    """The calls of each contender that takes this cell, and the names of those that broke."""
+    calls, broken, tokens = {}, [], len(batches[0].x)
+    for name, build in contenders.items():
+        try:
+            if (layer := build(w, tokens)) is not None:
+                layer(*batches[0])
+                torch.cuda.synchronize()  # so that a fault is not blamed on the next one
+                calls[name] = [functools.partial(layer, *batch) for batch in batches]
+        except Exception:
+            print(f"{name} failed at {tokens} tokens:", traceback.format_exc(limit=-2)[-600:])
+            broken.append(name)
+    return calls, broken
 
 
 def measure(w: Weights, tokens: int, args: argparse.Namespace, rates: tuple[float, float]) -> dict:
     torch.manual_seed(tokens)
     # Small batches get many routings, so that no contender finds its weights in L2.
     batches = [random_batch(w.shape, tokens, args.skew) for _ in range(16 if tokens <= 8 else 3)]
-    calls, errors = {}, {}
-    for name in args.contenders:
-        try:
-            if (layer := args.race.contenders[name](w, tokens)) is not None:
-                layer(*batches[0])
-                calls[name] = [functools.partial(layer, *batch) for batch in batches]
-        except Exception:
-            print(f"{name} failed at {tokens} tokens:", traceback.format_exc(limit=-2)[-600:])
-            errors[name] = math.inf
-    if args.warm:
-        return {}
-    times, outputs = race(calls)
     picked = torch.linspace(0, tokens - 1, min(tokens, CHECKED_TOKENS), device="cuda").long()
-    expected = reference(
-        w, Batch(*(torch.cat([t[picked] for t in ts]) for ts in zip(*batches[-3:], strict=False)))
-    )
-    for name, outs in outputs.items():
+    checked = (torch.cat([t[picked] for t in ts]) for ts in zip(*batches[-3:], strict=True))
+    expected = reference(w, Batch(*checked))
+
+    def error(outs: list[torch.Tensor]) -> float:
         finite = all(out.isfinite().all() for out in outs)
-        errors[name] = (
-            row_error(torch.cat([out[picked] for out in outs]), expected) if finite else math.inf
-        )
+        return row_error(torch.cat([out[picked] for out in outs]), expected) if finite else math.inf
+
+    times, errors = {}, {}
+    for heat in heats(w, args.contenders):
+        calls, broken = prepare(w, batches, {name: args.race.contenders[name] for name in heat})
+        heat_times, outputs = race(calls)
+        times |= heat_times
+        errors |= {name: error(outs) for name, outs in outputs.items()}
+        errors |= dict.fromkeys(broken, math.inf)
+        del calls, outputs
+        gc.collect()
+        torch.cuda.empty_cache()
     work = [least_work(w.shape, batch, args.race.bits) for batch in batches]
     floor = sum(max(size / rates[0], flop / rates[1]) for size, flop in work) / len(work)
     return {"tokens": tokens, "floor": floor, "us": times, "error": errors}
@@ -72,24 +95,20 @@ def measure(w: Weights, tokens: int, args: argparse.Namespace, rates: tuple[floa
 
 def warm_up(args: argparse.Namespace) -> None:
     """Fill the peers' on-disk JIT caches from one process per model and peer."""
-    commands = [
-        [
-            sys.executable,
-            sys.argv[0],
-            "--warm",
-            "--models",
-            model,
-            "--contenders",
-            name,
-            "--tokens",
-            *map(str, args.tokens),
-        ]
-        for name in args.contenders
-        for model in args.models
-        if name.startswith(("dg_", "vllm", "hum_"))
-    ]
-    with ThreadPoolExecutor(8) as pool:  # more at once would not fit an 80 GB card
-        list(pool.map(subprocess.run, commands))
+    script = [sys.executable, sys.argv[0], "--warm", "--tokens", *map(str, args.tokens)]
+    # More at once would not fit an 80 GB card. Humming's processes hold the weights twice.
+    for prefixes, at_once in ((("dg_", "vllm"), 8), (("hum_",), 4)):
+        names = [name for name in args.contenders if name.startswith(prefixes)]
+        jobs = [[*script, "--models", m, "--contenders", n] for n in names for m in args.models]
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(subprocess.run, jobs))
+
+
+def warm(w: Weights, args: argparse.Namespace) -> None:
+    contenders = {name: args.race.contenders[name] for name in args.contenders}
+    for tokens in args.tokens:
+        prepare(w, [random_batch(w.shape, tokens, args.skew)], contenders)
+        torch.cuda.empty_cache()
 
 
 def main(setup: Race) -> None:
@@ -107,10 +126,7 @@ def main(setup: Race) -> None:
     torch.set_grad_enabled(False)
     if args.warm:
         for model in args.models:
-            w = setup.weights(setup.models[model])
-            for tokens in args.tokens:
-                measure(w, tokens, args, (1.0, 1.0))
-                torch.cuda.empty_cache()
+            warm(setup.weights(setup.models[model]), args)
         return
     if not args.no_warm_up:
         warm_up(args)

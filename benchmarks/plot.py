@@ -2,16 +2,26 @@
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 LINES = {
     "moefp8": (("moefp8",), {"color": "#d1342f", "linewidth": 2.4, "marker": "o"}),
-    "DeepGEMM (best layout)": (("dg_contig", "dg_psum", "dg_masked"), {"color": "#2a6fbb"}),
+    "DeepGEMM": (("dg_contig", "dg_psum", "dg_masked"), {"color": "#2a6fbb"}),
     "vLLM": (("vllm",), {"color": "#2e9b62"}),
+    "FlashInfer": (("colonels",), {"color": "#e08a1e"}),
+    "Humming": (("hum_idx", "hum_grp"), {"color": "#8253b5"}),
     "transformers BF16": (("hf_bf16",), {"color": "#8a8a8a"}),
 }
+
+
+def speed(row: dict, names: tuple[str, ...]) -> float:
+    """Of the fastest of these, as a percentage of the floor's. NaN, a gap, if none of them ran."""
+    return (
+        100 * row["floor"] / min((row["us"][n] for n in names if n in row["us"]), default=math.nan)
+    )
 
 
 def main() -> None:
@@ -29,8 +39,7 @@ def main() -> None:
         tokens = [row["tokens"] for row in cells]
         panel.axhline(100, color="black", linestyle="--", linewidth=1, label="the hardware's floor")
         for label, (names, style) in LINES.items():
-            times = [min(us for name, us in row["us"].items() if name in names) for row in cells]
-            speeds = [100 * row["floor"] / us for row, us in zip(cells, times, strict=True)]
+            speeds = [speed(row, names) for row in cells]
             panel.plot(tokens, speeds, label=label, markersize=4, **style)
         panel.set(title=model, xscale="log", xlabel="tokens", ylim=(0, 105))
         panel.set_xticks(tokens[::2], map(str, tokens[::2]))

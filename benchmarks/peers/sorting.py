@@ -1,11 +1,12 @@
-"""Glue for Humming: a Triton sort by expert, into blocks of any height."""
+"""Glue for Colonels and Humming: a Triton sort by expert, into blocks of any height."""
 
-import glue
 import torch
 import triton
 import triton.language as tl
-from contenders import zeros
+from cases import zeros
 from triton import cdiv, next_power_of_2
+
+from peers import glue
 
 ONE_LAUNCH_SLOTS = (128, 512, 2048)
 MAX_HEIGHT = 256

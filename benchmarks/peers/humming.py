@@ -1,4 +1,4 @@
-"""Humming's MXFP4 GEMMs, quantiser, activation and heuristics, as vLLM 0.35 calls them.
+"""Humming's GEMMs, quantiser, activation and heuristics, as vLLM 0.35 calls them.
 
 Humming has no sort and no weighted sum, so those are glue. `indexed` gathers rows itself (vLLM's
 default); otherwise they are contiguous (its choice under expert parallelism).
@@ -7,21 +7,28 @@ default); otherwise they are contiguous (its choice under expert parallelism).
 import functools
 import json
 
-import glue
 import torch
-from cases import BLOCK, Shape, Weights
-from contenders import Layer, zeros
+from cases import BLOCK, Layer, Shape, Weights, zeros
 from humming import dtypes, ops
 from humming.config import LayerConfig
 from humming.forward import humming_forward, may_process_input
 from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_layer_config, transform_humming_tensors
 from humming.tune import get_heuristics_config
-from sorting import Sort
 from triton import cdiv
 
+from peers import glue
+from peers.sorting import Sort
+
 FP8 = dtypes.float8e4m3
-MXFP4 = {"b_dtype": dtypes.float4e2m1, "bs_dtype": dtypes.float8e8m0, "weight_scale_group_size": 32}
+FORMATS = {
+    "fp8": {"b_dtype": FP8, "weight_scale_group_size": BLOCK, "weight_scale_group_size_n": BLOCK},
+    "mxfp4": {
+        "b_dtype": dtypes.float4e2m1,
+        "bs_dtype": dtypes.float8e8m0,
+        "weight_scale_group_size": 32,
+    },
+}
 # vLLM's expression, which asks for the fast exponential and division.
 SWIGLU = {
     "activation_type": "binary_split",
@@ -31,10 +38,10 @@ SWIGLU = {
 }
 
 
-def layer_configs(shape: Shape) -> list[LayerConfig]:
+def layer_configs(shape: Shape, form: str) -> list[LayerConfig]:
     experts, _, hidden, inter = shape
     schemas = (
-        HummingWeightSchema(**MXFP4),
+        HummingWeightSchema(**FORMATS[form]),
         HummingInputSchema(a_dtype=FP8, input_scale_group_size=BLOCK),
     )
     return [
@@ -50,15 +57,17 @@ def compute_config(indexed: bool) -> dict:
     }
 
 
-def packed(w: Weights) -> list[dict[str, torch.Tensor]]:
+def packed(w: Weights, form: str) -> list[dict[str, torch.Tensor]]:
     """Both matrices in Humming's layout, made once per model and shared by both contenders."""
     if "humming" not in vars(w):
-        pairs = [(codes, scales.view(torch.float8_e8m0fnu)) for codes, scales in w.mxfp4]
+        pairs = [(w.gate_up, w.gate_up_scale), (w.down, w.down_scale)]
+        if form == "mxfp4":
+            pairs = [(codes, scales.view(torch.float8_e8m0fnu)) for codes, scales in w.mxfp4]
         vars(w)["humming"] = [
             transform_humming_tensors(
                 config, {"weight": values.view(torch.int32), "weight_scale": scales}
             )
-            for config, (values, scales) in zip(layer_configs(w.shape), pairs, strict=False)
+            for config, (values, scales) in zip(layer_configs(w.shape, form), pairs, strict=True)
         ]
         torch.cuda.empty_cache()
     return vars(w)["humming"]
@@ -69,10 +78,11 @@ def prepared(config: LayerConfig, x: torch.Tensor, **steps: object) -> dict:
     return {"inputs": values, "input_scale": scales}
 
 
-def build(w: Weights, tokens: int, indexed: bool) -> Layer:
+def build(w: Weights, tokens: int, indexed: bool, form: str = "fp8") -> Layer:
     experts, top_k, hidden, inter = w.shape
     slots = tokens * top_k
-    configs, compute, tensors = layer_configs(w.shape), compute_config(indexed), packed(w)
+    configs, tensors = layer_configs(w.shape, form), packed(w, form)
+    compute = compute_config(indexed)
     tunings = [get_heuristics_config(config, shape_m=slots, **compute) for config in configs]
     heights = [tuning["block_shape"][0] if indexed else None for tuning in tunings]
     sorts = {m: Sort(experts, tokens, top_k, m) for m in heights}
@@ -92,16 +102,8 @@ def build(w: Weights, tokens: int, indexed: bool) -> Layer:
     def layer(x: torch.Tensor, ids: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         sorted_by = {m: sort(ids) for m, sort in sorts.items()}
         if indexed:
-            first, second = (
-                dict(
-                    zip(
-                        ("sorted_ids", "expert_ids", "num_tokens_padded"),
-                        sorted_by[m],
-                        strict=False,
-                    )
-                )
-                for m in heights
-            )
+            names = "sorted_ids", "expert_ids", "num_tokens_padded"
+            first, second = (dict(zip(names, sorted_by[m], strict=True)) for m in heights)
             rows, scatter, first["top_k"] = in_order, {}, top_k
         else:
             first = second = {"expert_layout": sorts[None].starts}
