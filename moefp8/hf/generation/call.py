@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteria, StoppingCriteriaList
+from transformers import Cache, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from moefp8.hf.generation import decoder, obstacles
 from moefp8.hf.generation.obstacles import Obstacle
 from moefp8.hf.generation.replica import shallow_copy
-from moefp8.hf.generation.step import CACHE_NAMES, Request, Step
+from moefp8.hf.generation.step import Request, Step
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _SLOW = "generate runs without CUDA graphs, and so more slowly, because "
@@ -37,13 +37,10 @@ def generate(model: Any, plain: Any, args: tuple[Any, ...], kwargs: dict[str, An
     except Obstacle as obstacle:
         graphs.warn(f"{_SLOW}{obstacle}")
     else:
-        given = any(options.get(name) is not None for name in CACHE_NAMES)
+        given = any(isinstance(option, Cache) for option in options.values())
         call = _Call(model, graphs, keeps_cache=given or bool(settings.return_dict_in_generate))
-        # Other threads, and criteria that call the model, see the model as it is.
-        stand_in = shallow_copy(model, plain)
-        stand_in.forward = functools.wraps(model.forward)(functools.partial(call.forward))
         criteria = StoppingCriteriaList([call, *(options.get("stopping_criteria") or ())])
-        with graphs.lock, contextlib.closing(call):
+        with graphs.lock, contextlib.closing(call), _stand_in(call, plain) as stand_in:
             return plain.generate(stand_in, **options | {"stopping_criteria": criteria})
     return plain.generate(model, *args, **kwargs)
 
@@ -107,6 +104,20 @@ class _Call(StoppingCriteria):
                 real = F.pad(self.request.real, (0, self.taken), value=True)
                 step.cache.give_back(self.request.cache, real)
             self.graphs.put_back(step)
+
+
+@contextlib.contextmanager
+def _stand_in(call: _Call, plain: type) -> Iterator[Any]:
+    """The model with the call's forward. Other threads, and criteria, see the model as it is."""
+    stand_in = shallow_copy(call.model, plain)
+    stand_in.forward = functools.wraps(call.model.forward)(functools.partial(call.forward))
+    stand_in._compiled_call_impl = None  # that of `model.compile()` would call the model itself
+    before = dict(vars(stand_in))
+    try:
+        yield stand_in
+    finally:  # a multimodal model notes where its images left the positions, for the next call
+        noted = {name: v for name, v in vars(stand_in).items() if v is not before.get(name)}
+        vars(call.model).update(noted)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from moefp8.hf.generation.obstacles import Obstacle, tensors_of
-from moefp8.hf.generation.projections import lay_side_by_side
+from moefp8.hf.generation.projections import Joined, lay_side_by_side
 from moefp8.hf.generation.replica import replicate
 from moefp8.hf.generation.step import Request, Shape, Step
 from moefp8.hf.routers import replace_routers
@@ -46,6 +46,7 @@ class Decoder:
         self.idle: dict[Shape, Step] = {}  # the least recently used first
         self.warned: set[str] = set()
         self._fingerprint: list[Any] = []
+        self._joined: Joined = {}
         self._replicas: dict[bool, Any] = {}
         self._failures: dict[tuple[Any, bool], str] = {}
         self._announced: set[Any] = set()
@@ -58,14 +59,16 @@ class Decoder:
     def forget(self) -> None:
         for stale in (self.idle, self._replicas, self._failures, self._fingerprint):
             stale.clear()
+        self._joined = {}
 
     def refresh(self, model: nn.Module) -> None:
         """Forget the graphs if the model has changed in a way that they would not follow."""
         if _fingerprint(model) != self._fingerprint:
+            earlier = self._joined
             self.forget()
-            lay_side_by_side(model)
+            self._joined = lay_side_by_side(model, earlier)
             for compiled in (True, False):
-                self._replicas[compiled] = replicate(model, compiled)
+                self._replicas[compiled] = replicate(model, self._joined, compiled)
                 del vars(self._replicas[compiled])[ATTRIBUTE]
             self._fingerprint = _fingerprint(model)
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import GenerationMixin
 
+from moefp8.hf import methods
 from moefp8.hf.generation import call, decoder
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,7 +29,11 @@ def optimize(model: Model) -> Model:
             f"model must be a transformers model that can generate, got {type(model).__name__}"
         )
     if not hasattr(inner, "_moefp8_plain_class"):
-        inner.__class__ = _optimized(inner.__class__)
+        plain, own = inner.__class__, getattr(inner.generate, "__func__", None)
+        inner.__class__ = _optimized(plain)
+        # The subclass would hide the `generate` that keeps expert-parallel ranks in step.
+        if own and own is not plain.generate and "generate" not in vars(inner):
+            methods.override(inner, "generate", own)
     if decoder.on_gpu(inner):
         decoder.of(inner)
     return model

@@ -36,7 +36,7 @@ def check_call(model: Any, settings: GenerationConfig, options: dict[str, Any]) 
         raise Obstacle(f"it is {mode.replace('_', ' ')}")
     if settings.use_cache is False:
         raise Obstacle("use_cache is off")
-    if settings.cache_implementation not in (None, "dynamic"):
+    if settings.cache_implementation not in (None, "dynamic", "hybrid"):  # three names for one
         raise Obstacle(f"cache_implementation is {settings.cache_implementation!r}")
     for name in ("custom_generate", "synced_gpus", "disable_compile", *_RECORDINGS):
         if options.get(name, getattr(settings, name, None) or getattr(model.config, name, None)):

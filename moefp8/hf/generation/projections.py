@@ -1,6 +1,5 @@
 """One product for queries, keys and values. Alone, the last two are too small to fill a GPU."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -8,21 +7,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 NAMES = ("q_proj", "k_proj", "v_proj")
+Joined = dict[tuple[Any, ...], Tensor]  # each allocation, by the places of its parts
 
 
-def lay_side_by_side(model: nn.Module) -> None:
-    """Move each layer's three weights into one allocation. They stay the model's own parameters."""
+def lay_side_by_side(model: nn.Module, earlier: Joined) -> Joined:
+    """Move each layer's three weights into one allocation, unless they still lie in an earlier one.
+
+    They stay the model's own parameters.
+    """
+    joined = {}
     for module in model.modules():
         for parts in _parameters(module):
-            if _joined(parts) is None:
-                pieces = torch.cat([p.data for p in parts]).split([len(p) for p in parts])
-                for part, piece in zip(parts, pieces, strict=True):
-                    part.data = piece
+            whole = earlier[_places(parts)] if _places(parts) in earlier else _moved(parts)
+            joined[_places(parts)] = whole
+    return joined
 
 
-def joined_projections(module: nn.Module) -> dict[str, nn.Module]:
+def joined_projections(module: nn.Module, joined: Joined) -> dict[str, nn.Module]:
     """Stand-ins for the module's projections that share a product, if they lie side by side."""
-    tensors: list[Any] = [_joined(parts) for parts in _parameters(module)]
+    tensors: list[Any] = [joined.get(_places(parts)) for parts in _parameters(module)]
     if not tensors or any(tensor is None for tensor in tensors):
         return {}
     product = _Product([getattr(module, name).out_features for name in NAMES], *tensors)
@@ -70,13 +73,16 @@ def _parameters(module: nn.Module) -> list[list[Tensor]]:
     return groups
 
 
-def _joined(parts: list[Tensor]) -> Tensor | None:
-    """The parts as one tensor, if they already are one."""
-    first = parts[0].data
-    if len({p.untyped_storage().data_ptr() for p in parts}) > 1:
-        return None
-    if any(a.data_ptr() + a.nbytes != b.data_ptr() for a, b in itertools.pairwise(parts)):
-        return None
-    if not all(p.is_contiguous() for p in parts):
-        return None
-    return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride()).detach()
+def _places(parts: list[Tensor]) -> tuple[Any, ...]:
+    return tuple((p.data_ptr(), p.dtype, p.shape, p.stride()) for p in parts)
+
+
+def _moved(parts: list[Tensor]) -> Tensor:
+    """The parts as one tensor, whose memory they now use."""
+    whole, start = torch.cat([p.data for p in parts]).contiguous(), 0
+    for part, piece in zip(parts, whole.split([len(p) for p in parts]), strict=True):
+        # Not a view: accelerate takes weights of one storage for tied, and saves only the first.
+        storage: Any = whole.untyped_storage()[start : start + part.nbytes]
+        part.data = whole.new_empty(0).set_(storage, 0, piece.shape, piece.stride())
+        start += part.nbytes
+    return whole

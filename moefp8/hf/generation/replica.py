@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from moefp8.hf import compat
 from moefp8.hf.generation import attention
 from moefp8.hf.generation.cache import FixedLayer, LayerCache, Place
-from moefp8.hf.generation.projections import joined_projections
+from moefp8.hf.generation.projections import Joined, joined_projections
 
 OPTIONS: dict[str, Any] = {
     "emulate_precision_casts": True,  # round where the model's own code does
@@ -36,7 +36,7 @@ def shallow_copy(module: nn.Module, kind: type | None = None) -> Any:
     return clone
 
 
-def replicate(model: nn.Module, compiled: bool) -> Any:
+def replicate(model: nn.Module, joined: Joined, compiled: bool) -> Any:
     """A model that takes a `FixedCache`, with its layers compiled or as they are."""
     configs: dict[int, PreTrainedConfig] = {}
 
@@ -58,14 +58,14 @@ def replicate(model: nn.Module, compiled: bool) -> Any:
             indices = []
         clone = with_own_configs(module)
         own = vars(clone)
-        own.update(_AS_WRITTEN)
+        own.update(_AS_WRITTEN, _buffers=dict(module._buffers))  # dynamic RoPE replaces its own
         if indices is not None and isinstance(index := own.get("layer_idx"), int):
             if index not in indices:
                 indices.append(index)
             own["layer_idx"] = Place(indices.index(index))
         children = module._modules.items()
         own["_modules"] = {name: c if c is None else visit(c, indices) for name, c in children}
-        own["_modules"] |= joined_projections(module)
+        own["_modules"] |= joined_projections(module, joined)
         if not is_layer:
             return clone
         outer = shallow_copy(module)  # the model's loop may read a layer's attributes

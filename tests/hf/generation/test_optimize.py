@@ -9,12 +9,17 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
+from accelerate.utils import clean_state_dict_for_safetensors
 from decoding import WITH_GRAPHS, cache_of, count_launches, errors, forced, prompts, small_model
+from safetensors.torch import load_file, save_model
+from tiny_models import saved_model
 from tiny_tokenizer import save_tokenizer
 from transformers import AutoConfig, AutoTokenizer, DynamicCache, GenerationConfig, pipeline
 
 import moefp8
 from moefp8.hf.generation import cache, decoder, replica
+from moefp8.hf.generation.step import Step
 
 pytestmark = pytest.mark.filterwarnings("error:moefp8")
 
@@ -345,3 +350,89 @@ def test_a_peft_model_follows_its_adapter_on_and_off(launches):
         bare = forced(fast, inputs, 4)
         assert_same_logits(bare, forced(plain, inputs, 4))
     assert launches and errors(bare, adapted).min() > 0.01
+
+
+def test_other_libraries_save_every_weight(launches, tmp_path):
+    fast, plain = pair(attention_bias=True)
+    forced(fast, prompts([4]), 2)
+    torch.save(fast.state_dict(), tmp_path / "torch.pt")
+    save_model(fast, tmp_path / "whole.safetensors")
+    saved = [
+        torch.load(tmp_path / "torch.pt"),
+        load_file(tmp_path / "whole.safetensors"),
+        clean_state_dict_for_safetensors(fast.state_dict()),  # as in Accelerator.save_model
+    ]
+    for state in saved:
+        torch.testing.assert_close(dict(state), dict(plain.state_dict()), rtol=0, atol=0)
+
+
+def test_projections_move_once_and_share_a_product(launches):
+    fast = pair()[0]
+    attention, places = fast.model.layers[0].self_attn, []
+    for attention.scaling in (1.0, 2.0):
+        forced(fast, prompts([4]), 2)
+        (step,) = decoder.of(fast).idle.values()
+        whole = step.replica.model.layers[0].forward.args[0].self_attn.v_proj.product.weight
+        assert attention.v_proj.weight[-1].data_ptr() == whole[-1].data_ptr()
+        places.append(whole.data_ptr())
+    assert places[0] == places[1]
+
+
+def test_a_cache_comes_back_whole_under_any_name_that_generate_takes(launches):
+    fast, plain = pair()
+    if "cache" not in forced(plain, prompts([4]), 1):
+        pytest.skip("this transformers has only one name for it")
+    caches = DynamicCache(), DynamicCache()
+    for model, own in zip((fast, plain), caches, strict=True):
+        model.generate(**prompts([4]), max_new_tokens=3, cache_params=own)
+    torch.testing.assert_close(*(own.layers[0].keys for own in caches))
+    assert launches
+
+
+def test_a_trial_step_that_fails_leaves_dynamic_rope_as_it_was(launches, monkeypatch):
+    def work_and_refuse(step, work=Step._work):
+        work(step)
+        raise RuntimeError("called a synchronizing CUDA operation")  # as a capture would
+
+    monkeypatch.setattr(Step, "_work", work_and_refuse)
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    models = pair(max_position_embeddings=4, rope_parameters=rope)
+    with pytest.warns(RuntimeWarning, match="synchronizing"):
+        for length in (12, 6):
+            assert errors(*(forced(model, prompts([length]), 3) for model in models)).max() == 0
+
+
+def test_a_compiled_model_and_a_hybrid_cache_get_the_steps(launches, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    fast, plain = pair()
+    fast.compile()
+    got = forced(fast, prompts([4]), 3, cache_implementation="hybrid")
+    assert_same_logits(got, forced(plain, prompts([4]), 3))
+    assert launches
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_expert_parallel_ranks_still_wait_for_each_other(on_gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: on_gpu)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = moefp8.from_pretrained(saved_model(tmp_path, "mixtral"), expert_parallel=True)
+        monkeypatch.setattr(type(model), "_sample", lambda *args, synced_gpus, **rest: synced_gpus)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert moefp8.optimize(model).generate(**prompts([4]), max_new_tokens=1) is True
+    finally:
+        dist.destroy_process_group()
+    assert sum("synced_gpus is set" in str(w.message) for w in caught) == on_gpu
+
+
+def test_what_generate_notes_on_the_model_stays_there(launches, monkeypatch):
+    fast, plain = pair()
+    prepare = type(plain).prepare_inputs_for_generation
+
+    def note(model, input_ids, **kwargs):  # as Qwen3-Omni does after an image
+        model.rope_deltas = input_ids.shape[1]
+        return prepare(model, input_ids, **kwargs)
+
+    monkeypatch.setattr(type(plain), "prepare_inputs_for_generation", note)
+    forced(fast, prompts([4]), 3)
+    assert launches and fast.rope_deltas == 6 and "forward" not in vars(fast)
