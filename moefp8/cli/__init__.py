@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,14 +13,19 @@ from moefp8 import __version__
 from moefp8.kernels.runtime import support
 
 DTYPES = ("bfloat16", "float16", "float32")
-INTERRUPTED = 130
+INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         # Each command is imported alone, since most of them import transformers.
-        return importlib.import_module(f"moefp8.cli.{args.command}").run(args)
+        status = importlib.import_module(f"moefp8.cli.{args.command}").run(args)
+        print(end="", flush=True)
+        return status
+    except BrokenPipeError:  # its reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        return PIPE_CLOSED
     except Exception as error:
         if args.traceback:
             raise
@@ -37,6 +43,14 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, got {text!r}")
     return int(text)
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # Python keeps bytes that it cannot decode as surrogates
+        raise argparse.ArgumentTypeError(f"must be {sys.getfilesystemencoding()} text") from None
+    return text
 
 
 def _number(kind: type, allowed: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
@@ -79,13 +93,15 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = command("generate", "answer a prompt with FP8 experts")
     # Not nargs="?", with which argparse would miss a prompt that comes after an option.
-    prompt = generate.add_argument("prompt", metavar="[PROMPT]", help="default: standard input")
+    prompt = generate.add_argument(
+        "prompt", type=_text, metavar="[PROMPT]", help="default: standard input"
+    )
     prompt.required = False
     chat = command("chat", "hold a conversation in the terminal")
     wording = generate.add_mutually_exclusive_group()
     wording.add_argument("--raw", action="store_true", help="skip the model's chat template")
     for group in (wording, chat):
-        group.add_argument("--system", metavar="TEXT", help="a system message")
+        group.add_argument("--system", type=_text, metavar="TEXT", help="a system message")
     _add_answer_options(generate, tokens=128)
     _add_answer_options(chat, tokens=2048)
 

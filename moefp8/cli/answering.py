@@ -41,6 +41,13 @@ def load_model(args: argparse.Namespace, tokenizer: Any, like: Tensor) -> Any:
     if GenerationMixin not in type(model).__mro__:
         kind = type(model).__name__
         raise ValueError(f"{args.model} is a {kind}, which does not generate text token by token")
+    # Settings that training or another program left in the files, and that a user cannot undo here.
+    settings = model.generation_config
+    settings.use_cache, settings.cache_implementation, settings.num_beams = True, None, 1
+    settings.num_return_sequences = 1
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        if getattr(config, "output_router_logits", False):
+            config.output_router_logits = False
     if not args.eager:
         optimize(model)
     if model.device.type == "cuda":  # compile now, and not in the middle of the answer

@@ -1,7 +1,10 @@
 """The options of `moefp8 generate`, and `moefp8 chat`."""
 
 import io
+import json
+import os
 import re
+import shutil
 import signal
 import sys
 
@@ -111,7 +114,14 @@ def test_standard_input_without_a_prompt_is_refused(stdin, message, run):
 
 @pytest.mark.parametrize(
     "words",
-    ["--temperature -1", "--temperature nan", "--top-p 0", "--top-k 1.5", "--raw --system w5"],
+    [
+        "--temperature -1",
+        "--temperature nan",
+        "--top-p 0",
+        "--top-k 1.5",
+        "--raw --system w5",
+        "--system caf\udce9",
+    ],
 )
 def test_bad_options_are_refused_by_name(words, run, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -142,6 +152,42 @@ def test_the_fast_way_is_the_default(command, prompt, run, monkeypatch):
     assert not launches
     assert run(command, *prompt, stdin=b"w5 w6\nw7\n")[:2] == eager
     assert launches
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("generation_config.json", {"use_cache": False}),
+        ("generation_config.json", {"cache_implementation": "static"}),
+        ("generation_config.json", {"num_beams": 2, "num_return_sequences": 2}),
+        ("config.json", {"output_router_logits": True}),
+    ],
+)
+def test_settings_left_in_a_checkpoint_do_not_slow_or_stop_a_chat(
+    file, settings, run, folder, tmp_path, monkeypatch
+):
+    path = shutil.copytree(folder, tmp_path / "model") / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
+    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
+    launches = count_launches(monkeypatch)
+    got = run("chat", stdin=b"w5 w6\nw7\n", model=path.parent)[:2]
+    assert launches and got == run("chat", stdin=b"w5 w6\nw7\n")[:2]
+
+
+def test_a_pipe_that_closes_early_ends_the_command_quietly(run, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:  # closing it flushes it
+        patch.setattr(sys, "stdout", pipe)
+        code, _, err = run("generate", "w5")
+    assert code == 141 and "error" not in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_chat_refuses_lines_in_utf_16(encoding, run):
+    code, out, err = run("chat", stdin="\ufeffw5\nw6\n".encode(encoding))
+    assert (code, out) == (1, "") and "UTF-8" in err
 
 
 @pytest.mark.gpu
