@@ -42,6 +42,9 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
             )
         _check_values(name, model.get_submodule(name), forms[name])
     twins = ties.shared_experts(model, forms)
+    sites: dict[int, list[str]] = {}  # layers may share one module
+    for name, module in model.named_modules(remove_duplicate=False):
+        sites.setdefault(id(module), []).append(name)
 
     # Saving is set up first, so that a swap that runs out of memory cannot be saved half done.
     whole = isinstance(model, PreTrainedModel) and model.base_model is not model
@@ -64,7 +67,8 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
             remove_hook_from_module(original)
             vars(original).pop("forward", None)  # a cycle, which would keep the float weights alive
             add_hook_to_module(layer, hook)
-        form.install(model, name, layer)
+        for site in sites[id(original)]:
+            form.install(model, site, layer)
     return model
 
 

@@ -45,7 +45,8 @@ class Gate:
 
 def recognize(own: Gate) -> Activation | Gate | None:
     """What FP8Experts takes as `activation`: None for plain SwiGLU, and `own` if nothing fits."""
-    sizes = torch.cat([torch.logspace(-4, 18, 45), torch.linspace(0.5, 12, 24)]).float()
+    wide = torch.logspace(-4, 18, 45, dtype=torch.float32)  # the default type may be FP16
+    sizes = torch.cat([wide, torch.arange(1, 25).float() / 2])
     gate, up = torch.cartesian_prod(*[torch.cat((sizes, -sizes))] * 2).T.reshape(2, -1, 2)
     expected = own(gate.clone(), up.clone())
     # GELU's tail is a difference of two numbers near 1, which each way of writing it rounds apart.
@@ -73,7 +74,7 @@ def _candidates(own: Gate) -> Iterator[Activation]:
         offset = _short(value(1, 0) / factor)
         up_bound = _short((value(1, _FAR) - value(1, 0)) / factor)
         gate_bound = _short(value(_FAR, _STEP) / (_STEP + offset))
-        alpha = _short(8 * (-value(1 / 8, 1) / value(-1 / 8, 1)).log())
+        alpha = _short(8 * (-value(1 / 8, _STEP) / value(-1 / 8, _STEP)).log())
         bounds = {"gate_cap": gate_bound, "up_cap": up_bound}
         caps = {name: bound for name, bound in bounds.items() if bound < _FAR / 2}
         limits: list[dict[str, Any]] = [{}, caps] if caps else [{}]

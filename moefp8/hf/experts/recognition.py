@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Hashable
 
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from moefp8.hf.experts.form import (
 from moefp8.hf.experts.shell import (
     Unsupported,
     arguments_of,
+    likeness,
     runs_its_class,
     tensors_of,
     trial_run,
@@ -42,13 +44,14 @@ _DBRX = {
 def find_experts(model: nn.Module, required: bool = True) -> dict[str, ExpertsForm]:
     """The form of each experts module, by name. Raises if there is none or any is beyond us."""
     forms = {}
+    tried: dict[Hashable, ExpertsForm] = {}
     for name, module in model.named_modules():
         if name and holds_experts(name, module):
             block, _, child = name.rpartition(".")
             try:
                 if child == "base_layer":
                     raise Unsupported(f"it has a PEFT adapter. {MERGE_FIRST}")
-                forms[name] = _form(module, model.get_submodule(block))
+                forms[name] = _form(module, model.get_submodule(block), tried)
             except Unsupported as reason:
                 raise reason.at(name, module) from None
     if required and not forms:
@@ -71,7 +74,7 @@ def holds_experts(name: str, module: nn.Module) -> bool:
     return listed or bool(stacked) or _DBRX.keys() <= dict(module.named_parameters()).keys()
 
 
-def _form(module: nn.Module, block: nn.Module) -> ExpertsForm:
+def _form(module: nn.Module, block: nn.Module, tried: dict[Hashable, ExpertsForm]) -> ExpertsForm:
     tensors = tensors_of(module)
     call = _call(module, block, tensors)
     flat = call is Call.FLAT_ROUTING
@@ -85,6 +88,10 @@ def _form(module: nn.Module, block: nn.Module) -> ExpertsForm:
         raise Unsupported("it has forward hooks, which would be lost")
     if not all(map(runs_its_class, module.modules())):
         raise Unsupported("its forward was replaced")
+    # Layers are mostly alike, and a trial sees no more of them than this.
+    key = likeness(block if call is Call.DENSE else module), trial.top_k_of(module, block)
+    if key in tried:
+        return tried[key]
 
     own = Gate(module, "mlp.activation_fn") if flat else Gate(module)
     with trial_run():
@@ -96,7 +103,7 @@ def _form(module: nn.Module, block: nn.Module) -> ExpertsForm:
         for norm in _norms(module) if NORM in form.biases else [None]:
             form = dataclasses.replace(form, norm=norm)
             if trial.same_result(module, block, form):
-                return form
+                return tried.setdefault(key, form)
     normed = ", each with an RMS norm" if NORM in form.biases else ""
     raise Unsupported(f"its forward is not a weighted sum of feed-forward experts{normed}")
 

@@ -2,12 +2,20 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+PLAIN = (bool, int, float, str, type(None))
+_MACHINERY = {
+    *vars(nn.Module()),
+    "forward",
+    "_old_forward",
+    "_hf_hook",
+}  # the last are accelerate's
 
 
 class Unsupported(Exception):
@@ -65,14 +73,26 @@ def shell_of(module: nn.Module) -> Any:
     """A copy of the module with its settings, but no weights and no hooks."""
     shell = object.__new__(type(module))
     nn.Module.__init__(shell)
-    hooks = ("forward", "_old_forward", "_hf_hook")  # accelerate's, which hold the original
-    skipped = {*vars(shell), *hooks}
-    vars(shell).update({key: value for key, value in vars(module).items() if key not in skipped})
+    vars(shell).update(_settings(module))
     slots = {**module._parameters, **module._buffers}
     vars(shell).update({key: None for key, tensor in slots.items() if tensor is None})
     for name, child in module.named_children():
         shell.add_module(name, shell_of(child))
     return shell.eval()
+
+
+def likeness(module: nn.Module) -> Hashable:
+    """Equal for two living modules only if their shells and the shapes of their tensors are."""
+    parts = tuple(
+        (name, type(part), *((k, v if isinstance(v, PLAIN) else (id(v),)) for k, v in own.items()))
+        for name, part in module.named_modules()
+        for own in [_settings(part)]
+    )
+    return parts, tuple((name, tensor.shape) for name, tensor in tensors_of(module).items())
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if key not in _MACHINERY}
 
 
 def fill(shell: nn.Module, tensors: Mapping[str, Tensor]) -> None:

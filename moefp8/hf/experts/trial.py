@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moefp8.core.activation import Activation
+from moefp8.core.constants import ceil_div
 from moefp8.hf import compat
 from moefp8.hf.experts.callers import Call, ScaledInputs
 from moefp8.hf.experts.form import (
@@ -25,7 +26,9 @@ from moefp8.hf.experts.shell import draw, fill, shell_of
 
 _WIDTH = 8  # the intermediate size of the trial's experts
 _SIZES = (1e-3, 0.3, 1.0, 5.0, 100.0, 3e3)  # of tokens: from a norm's epsilon to a distant clamp
-_TOLERANCE = 0.02  # wide enough for a module that rounds to BF16 on the way
+_GATES = (1.0, 1e-3, 20.0, 0.1, 1.0)  # the most in a token's gates
+# Of each token's error, and of the mean factor. Both allow for a module that rounds to BF16.
+_TOLERANCE, _DRIFT = 0.02, 0.004
 
 
 def same_result(module: nn.Module, block: nn.Module, form: ExpertsForm) -> bool:
@@ -40,23 +43,47 @@ def same_result(module: nn.Module, block: nn.Module, form: ExpertsForm) -> bool:
         shell.config = copy.copy(shell.config)
         compat.set_experts_implementation(shell.config, "eager")
 
-    x = draw(len(_SIZES), form.hidden) * torch.tensor(_SIZES).float()[:, None] / form.hidden**0.5
+    top_k = top_k_of(module, block)
+    tokens = max(len(_SIZES), ceil_div(form.experts, top_k))  # enough to reach every expert
+    x = _in_bf16(draw(tokens, form.hidden) * _cycled(_SIZES, tokens) / form.hidden**0.5)
     ours = functools.partial(_experts, form, leaves)
     if form.call is Call.DENSE:
         actual, expected = _through_block(block, shell, ours, x)
     else:
-        ids, gates = torch.tensor([[0, form.experts - 1]] * len(x)), draw(len(x), 2).abs()
-        actual, expected = shell.forward(x.clone(), ids, gates), ours(x, ids, gates)
-    error = (actual.reshape(x.shape) - expected).double().norm(dim=1)
-    return bool((error <= _TOLERANCE * expected.double().norm(dim=1)).all())
+        ids = torch.arange(tokens * top_k).view(tokens, top_k) % form.experts
+        gates = draw(tokens, top_k).uniform_(0.1, 1) * _cycled(_GATES, tokens)
+        expected = ours(x, ids, gates)
+        actual = shell.forward(x, ids, gates)
+    error, expected = actual.reshape(x.shape).double() - expected, expected.double()
+    sizes = expected.norm(dim=1)
+    drift = ((error * expected).sum(1) / sizes.square()).nanmean()
+    return bool((error.norm(dim=1) <= _TOLERANCE * sizes).all() and drift.abs() <= _DRIFT)
+
+
+def top_k_of(module: nn.Module, block: nn.Module) -> int:
+    """The model's own, if it says. Code may depend on it, or treat later choices in another way."""
+    config = getattr(module, "config", None)
+    said = getattr(block, "top_k", None), getattr(config, "num_experts_per_tok", None)
+    return next((k for k in said if isinstance(k, int) and k > 0), 2)
+
+
+def _cycled(values: tuple[float, ...], rows: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32)[torch.arange(rows) % len(values), None]
+
+
+def _in_bf16(values: Tensor) -> Tensor:
+    """Or a module that casts them would move a large token's sums across a clamp."""
+    return values.bfloat16().float()
 
 
 def _random_leaves(module: nn.Module, form: ExpertsForm) -> dict[str, Tensor]:
-    """The layer's parameters. All experts have one weight, which keeps hundreds of them cheap."""
+    """The layer's parameters. Experts overlap in memory, which keeps hundreds of them cheap."""
     leaves = {}
     for leaf in WEIGHTS:
         n, k = form.matrix_shape(leaf)
-        leaves[leaf] = draw(form.parts(leaf) * n, k).expand(form.experts, -1, -1)
+        n *= form.parts(leaf)
+        values = _in_bf16(draw(form.experts + n * k))
+        leaves[leaf] = values.as_strided((form.experts, n, k), (1, k, 1))
     for leaf in form.biases:
         shape = module.get_parameter(*form.names(leaf)).shape
         narrow = (form.experts, form.parts(GATE_UP) * _WIDTH)
@@ -69,13 +96,16 @@ def _experts(
 ) -> Tensor:
     """FP8Experts with nothing rounded."""
 
-    def add(y: Tensor, leaf: str) -> Tensor:
-        return y + leaves[leaf][ids] if leaf in leaves else y
+    owners = ids.flatten().tolist()
+
+    def linear(rows: Tensor, weight: str, bias: str) -> Tensor:
+        y = torch.stack([leaves[weight][e] @ row for e, row in zip(owners, rows, strict=True)])
+        return y + leaves[bias][owners] if bias in leaves else y
 
     slots = x[..., None, :].expand(*ids.shape, -1)
-    parts = add(slots @ leaves[GATE_UP][0].T, GATE_UP_BIAS).chunk(form.parts(GATE_UP), -1)
-    inner = (form.activation or Activation())(parts[0].flatten(0, -2), parts[-1].flatten(0, -2))
-    y = add((inner @ leaves[DOWN][0].T).view(slots.shape), DOWN_BIAS)
+    parts = linear(slots.flatten(0, -2), GATE_UP, GATE_UP_BIAS).chunk(form.parts(GATE_UP), -1)
+    inner = (form.activation or Activation())(parts[0], parts[-1])
+    y = linear(inner, DOWN, DOWN_BIAS).view(slots.shape)
     if form.norm:
         weight = leaves[NORM].expand(form.experts, -1)[ids]
         before, after = (1 + weight, 1) if form.norm.norm_first else (1, weight)

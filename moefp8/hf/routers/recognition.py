@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from moefp8.hf.experts import holds_experts
 from moefp8.hf.experts.callers import ScaledInputs
 from moefp8.hf.experts.shell import (
+    PLAIN,
     Unsupported,
     arguments_of,
     forward_slot,
@@ -16,7 +17,7 @@ from moefp8.hf.experts.shell import (
     trial_run,
 )
 from moefp8.hf.routers.form import CHOICE_BIAS, Path, Routed, RouterForm
-from moefp8.hf.routers.trial import PLAIN, Roles, Trial
+from moefp8.hf.routers.trial import Roles, Trial
 from moefp8.layers import ExpertParallel, FP8Experts
 
 _OTHERS = "With strict=False, the routers that can be reproduced are replaced"

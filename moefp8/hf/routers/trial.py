@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from moefp8.core.routing import RoutingRule
-from moefp8.hf.experts.shell import Unsupported, draw, fill, shell_of, tensors_of
+from moefp8.hf.experts.shell import PLAIN, Unsupported, draw, fill, shell_of, tensors_of
 from moefp8.hf.routers.form import Cast, Logits, Path, Returns, RouterForm, follow
 from moefp8.routing import route
 
-PLAIN = (bool, int, float, str, type(None))
 _TOKENS = 512
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 _GUARD = 1e-6  # the most that a router may add to a sum of gates so as not to divide by zero

@@ -69,6 +69,7 @@ def test_functions_without_a_gate(name, function):
             Activation(limit=7.0, alpha=1.702, up_offset=1.0),
         ),
         (lambda g, u: F.silu(g) * (u - 0.5), Activation(up_offset=-0.5)),
+        (lambda g, u: clamped(g, u, 7, 2, -1), Activation(limit=7.0, alpha=2.0, up_offset=-1.0)),
         (lambda g, u: F.gelu(g.clamp(max=3)) * u.clamp(-3, 3), Activation("gelu", limit=3.0)),
         (
             lambda g, u: F.silu(g).clamp(max=7) * u.clamp(-7, 7),
@@ -104,3 +105,12 @@ def test_constants_are_read_from_the_values(formula, expected):
 )
 def test_what_no_activation_gives_stays_the_models_own_code(own):
     assert recognize(own) is own
+
+
+def test_the_default_dtype_changes_nothing():
+    """transformers makes the model's type the default while it loads."""
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert recognize(named("silu")) is None
+    finally:
+        torch.set_default_dtype(torch.float32)

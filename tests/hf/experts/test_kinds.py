@@ -74,17 +74,55 @@ def test_an_unknown_function_without_a_gate_runs_unfused():
     check_swap(original, swapped)
 
 
-def test_a_clamp_in_the_forward_alone_is_refused():
-    model = tiny_model("mixtral")
-    experts = model.model.layers[0].mlp.experts
+def subclassed(change):
+    """A model whose last experts, of 32 with top-4, change their arguments in their forward."""
+    sizes = {"hidden_size": 32, "intermediate_size": 8}
+    model = tiny_model("mixtral", num_local_experts=32, num_experts_per_tok=4, **sizes)
+    experts = model.model.layers[-1].mlp.experts
 
-    class Clamped(type(experts)):
+    class Changed(type(experts)):
         def forward(self, x, ids, gates):
-            return super().forward(x.clamp(max=100), ids, gates)
+            return super().forward(*change(x, ids, gates))
 
-    experts.__class__ = Clamped
-    with pytest.raises(ValueError, match="not a weighted sum"):
-        moefp8.replace_experts(model)
+    experts.__class__ = Changed
+    return model
+
+
+CHANGES = {
+    "a clamp": lambda x, ids, gates: (x.clamp(max=100), ids, gates),
+    "a factor near 1": lambda x, ids, gates: (x, ids, gates * 1.01),
+    "one expert turned off": lambda x, ids, gates: (x, ids, gates * (ids != 29)),
+    "experts in another order": lambda x, ids, gates: (x, 31 - ids, gates),
+    "the last choice dropped": lambda x, ids, gates: (x, ids[:, :3], gates[:, :3]),
+    "small gates dropped": lambda x, ids, gates: (x, ids, gates * (gates > 0.01)),
+    "large gates clamped": lambda x, ids, gates: (x, ids, gates.clamp(max=4)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_the_forward_alone_is_refused(change):
+    with pytest.raises(ValueError, match=r"layers\.1\..*not a weighted sum"):
+        moefp8.replace_experts(subclassed(CHANGES[change]))
+
+
+def test_a_forward_may_round_to_bf16_and_rely_on_its_top_k():
+    model = subclassed(lambda x, ids, g: (x.bfloat16().float(), ids.view(-1, 4), g.bfloat16()))
+    assert len(expert_layers(moefp8.replace_experts(model))) == 2
+
+
+def test_layers_that_differ_in_one_setting_are_each_tried():
+    model = tiny_model("gpt_oss", num_hidden_layers=3)
+    model.model.layers[1].mlp.experts.limit = 3.0
+    layers = expert_layers(moefp8.replace_experts(model)).values()
+    assert [layer.activation.limit for layer in layers] == [7.0, 3.0, 7.0]
+
+
+def test_one_module_in_two_layers_is_swapped_in_both():
+    model = tiny_model("mixtral")
+    first, second = (layer.mlp for layer in model.model.layers)
+    second.experts = first.experts
+    moefp8.replace_experts(model)
+    assert isinstance(second.experts, moefp8.FP8Experts) and second.experts is first.experts
 
 
 @pytest.mark.skipif(not has_family("ergo"), reason="this transformers has no experts with a norm")
