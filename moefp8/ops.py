@@ -32,7 +32,14 @@ def _is_traced(tensor: Tensor) -> bool:
         or tensor.is_meta
         or is_in_torch_dispatch_mode()
         or torch._C._is_tracing()
+        or (torch._C._are_functorch_transforms_active() and _is_functionalised())
     )
+
+
+def _is_functionalised() -> bool:
+    """Tensors then look plain, and have the address 0. Other transforms refuse to give one."""
+    stack = torch._C._functorch.get_interpreter_stack()
+    return any(level.key() == torch._C._functorch.TransformType.Functionalize for level in stack)
 
 
 def _operation(

@@ -65,14 +65,7 @@ class FP8Experts(FP8Module):
             raise TypeError(f"activation must be a function of (gate, up), got {activation!r}")
         self.activation, self.batch_invariant = activation, batch_invariant
         experts, hidden, inter = self._check_weights(gate_up, gate_up_scale, down, down_scale)
-        shared_norm = getattr(norm_weight, "ndim", None) == 1
-        for name, small, shape in (
-            ("gate_up_bias", gate_up_bias, (experts, parts_of(activation) * inter)),
-            ("down_bias", down_bias, (experts, hidden)),
-            ("norm_weight", norm_weight, (hidden,) if shared_norm else (experts, hidden)),
-        ):
-            if small is not None:
-                checks.tensor(name, small, checks.FLOATS, shape, down.device)
+        _check_vectors(gate_up, down, gate_up_bias, down_bias, norm_weight)
         checks.number("norm_eps", norm_eps)
         if not norm_eps >= 0:
             raise ValueError(f"norm_eps must be at least 0, got {norm_eps}")
@@ -125,7 +118,7 @@ class FP8Experts(FP8Module):
         if is_fusable(layer.activation):
             y = inference_only(ops.experts, rows, ids, gates, layer, target)
         else:
-            y = inference_only(_unfused, rows, ids, gates, layer)
+            y = inference_only(_unfused, rows, ids, gates, layer, *self.parameters())
         if out is None:
             return y if rows is x else y.view(x.shape)
         return out if y is target else out.copy_(y.view(x.shape))
@@ -152,13 +145,16 @@ class FP8Experts(FP8Module):
             and gate_up.size(1) == parts_of(self.activation) * self.intermediate_size
         ):
             self._check_weights(gate_up, gate_up_scale, down, down_scale)
+        gate_up_bias, down_bias = own["gate_up_proj_bias"], own["down_proj_bias"]
         norm_weight = own["norm_weight"]
+        if not (gate_up_bias is down_bias is norm_weight is None):
+            _check_vectors(gate_up, down, gate_up_bias, down_bias, norm_weight)
         return Experts(
             kind(gate_up, gate_up_scale),
             kind(down, down_scale),
             self.activation,
-            own["gate_up_proj_bias"],
-            own["down_proj_bias"],
+            gate_up_bias,
+            down_bias,
             self.batch_invariant,
             None if norm_weight is None else Norm(norm_weight, self.norm_eps, self.norm_first),
         )
@@ -195,8 +191,28 @@ def check_floats(gate_up: Tensor, down: Tensor, activation: GateFunction | None)
     return parts
 
 
-def _unfused(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
+def _check_vectors(
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    norm_weight: Tensor | None,
+) -> None:
+    """The kernels read these by address alone."""
+    if gate_up_bias is not None:
+        checks.tensor("gate_up_bias", gate_up_bias, checks.FLOATS, gate_up.shape[:2], down.device)
+    if down_bias is not None:
+        checks.tensor("down_bias", down_bias, checks.FLOATS, down.shape[:2], down.device)
+    if norm_weight is not None:
+        shape = down.shape[1:2] if getattr(norm_weight, "ndim", None) == 1 else down.shape[:2]
+        checks.tensor("norm_weight", norm_weight, checks.FLOATS, shape, down.device)
+
+
+def _unfused(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, *tracked: Tensor) -> Tensor:
+    """`tracked` has the activation's own parameters, which a backward pass would ask about."""
     if layer.packed:
+        if x.is_meta:  # weights without values are not yet in FP8
+            return torch.empty_like(x)
         raise TypeError(
             f"activation {layer.activation!r} is no moefp8.Activation, and so needs the MXFP4 "
             "weights in FP8: call settle() after assigning it"

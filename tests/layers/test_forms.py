@@ -144,3 +144,22 @@ def test_weights_must_have_the_activations_rows():
     batch, layer.activation = random_batch(layer, 2), ACTIVATIONS["ungated silu"]
     with pytest.raises(ValueError, match=r"gate_up must have shape \[3, 128, 160\]"):
         layer(*batch)
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj_bias", "down_proj_bias", "norm_weight"])
+def test_a_vector_that_is_assigned_later_is_checked(device, name):
+    layer = random_experts(3, 128, 64, device)
+    for shape, place, message in ((3, 1), device, "have shape"), ((3, 128), "meta", "be on"):
+        setattr(layer, name, torch.nn.Parameter(torch.ones(shape, device=place), False))
+        with pytest.raises(ValueError, match=f"{name.replace('_proj', '')} must {message}"):
+            layer(*random_batch(layer, 2))
+
+
+def test_an_activations_own_parameter_gets_an_error_and_no_gradient(device):
+    class Learnt(torch.nn.PReLU):
+        def forward(self, gate, up):
+            return super().forward(gate) * up
+
+    layer = random_experts(3, 128, 64, device, activation=Learnt(device=device))
+    with pytest.raises(RuntimeError, match="inference only"):
+        layer(*random_batch(layer, 2)).sum().backward()

@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.modules import module as hooks
 
-from moefp8 import FP8Experts, FP8Linear, FP8MoE, Router
+from moefp8 import FP4Experts, FP8Experts, FP8Linear, FP8MoE, Router
 
 
 @pytest.fixture(params=["fp8", "mxfp4", "unfused"])
@@ -42,3 +42,20 @@ def test_tensors_without_values_give_the_shape(block):
     block, x = block.to("meta"), x.to("meta")
     for y in (block(x), block.experts(x, ids.to("meta"), gates.to("meta"))):
         assert (y.shape, y.dtype, y.device) == (x.shape, x.dtype, x.device)
+
+
+def test_mxfp4_experts_built_without_values_take_any_activation():
+    with torch.device("meta"):
+        weights = torch.empty(2, 64, 32), torch.empty(2, 32, 32)
+        layer = FP4Experts.from_float(*weights, activation=torch.mul)
+        assert layer(torch.empty(3, 32), torch.empty(3, 2).int(), torch.empty(3, 2)).shape == (
+            3,
+            32,
+        )
+
+
+def test_a_functionalised_call_gives_the_same_bits(device):
+    """Its tensors have no memory of their own for a kernel to read."""
+    layer = random_experts(4, 128, 128, device)
+    batch = random_batch(layer, 3)
+    assert same_bits(torch.func.functionalize(layer)(*batch), layer(*batch))
