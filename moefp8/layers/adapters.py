@@ -8,12 +8,18 @@ from moefp8.layers.linear import FP8Linear
 
 
 def _check_wrapper(wrapper: nn.Module, name: str, child: nn.Module | None) -> None:
-    """PEFT has no hook of its own, but each of its layers begins by taking a `base_layer`."""
-    if name != "base_layer" or not type(wrapper).__module__.startswith("peft."):
+    """PEFT has no hook of its own, but each of its layers begins by taking what it wraps."""
+    if child is None or not type(wrapper).__module__.startswith("peft."):
         return
-    if isinstance(child, FP8Experts):
+    if name == "original_module":
+        if any(isinstance(part, FP8Experts | FP8Linear) for part in child.modules()):
+            raise ValueError(
+                f"a PEFT adapter's modules_to_save cannot name a {type(child).__name__} with FP8 "
+                f"weights. {MERGE_FIRST}"
+            )
+    elif name == "base_layer" and isinstance(child, FP8Experts):
         raise ValueError(f"a PEFT adapter cannot target FP8 experts. {MERGE_FIRST}")
-    if isinstance(child, FP8Linear):
+    elif name == "base_layer" and isinstance(child, FP8Linear):
         from moefp8.layers import lora  # it imports PEFT, which moefp8 does not depend on
 
         lora.restrict(wrapper)

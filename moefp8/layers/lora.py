@@ -13,6 +13,9 @@ class FP8LoraLinear(lora.Linear):
         if (variant := super().resolve_lora_variant(*args, **options)) is not None:
             _refuse(type(variant).__name__)
 
+    def loftq_init(self, *args: Any, **options: Any) -> NoReturn:
+        _refuse("LoftQ")  # it overwrites the base weight, and checks no dtype first
+
     def merge(self, *args: Any, **options: Any) -> NoReturn:
         raise ValueError(f"an adapter cannot be merged into an FP8 weight. {MERGE_FIRST}")
 

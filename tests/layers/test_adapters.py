@@ -92,3 +92,20 @@ def test_methods_that_may_read_the_base_weight_are_refused(method, options):
     config = getattr(peft, method)(target_modules=["0"], **options)
     with pytest.raises(ValueError, match="takes plain LoRA adapters"):
         peft.get_peft_model(linear_model(), config)
+
+
+def test_loftq_is_refused():
+    model = peft.get_peft_model(linear_model(), peft.LoraConfig(target_modules=["0"]))
+    with pytest.raises(ValueError, match="not LoftQ"):
+        model.base_model.model[0].loftq_init("default", None)
+
+
+@pytest.mark.parametrize("whole", ["o_proj", "mlp"])
+def test_an_adapter_with_a_float_copy_of_an_fp8_module_is_refused(whole, tmp_path):
+    """`load_adapter` would pair the copy's values with the module's scales."""
+    exact, model = tiny_model("qwen3_moe"), moefp8.replace_experts(tiny_model("qwen3_moe"))
+    for layer in model.model.layers:
+        layer.self_attn.o_proj = moefp8.FP8Linear.from_float(layer.self_attn.o_proj.weight)
+    adapted(exact, tmp_path, target_modules=["q_proj"], modules_to_save=[whole])
+    with pytest.raises(ValueError, match=f"modules_to_save cannot name.*{RECIPE}"):
+        model.load_adapter(str(tmp_path))
