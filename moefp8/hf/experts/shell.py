@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ def shell_of(module: nn.Module) -> Any:
     """A copy of the module with its settings, but no weights and no hooks."""
     shell = object.__new__(type(module))
     nn.Module.__init__(shell)
-    vars(shell).update(_settings(module))
+    vars(shell).update(settings_of(module))
     slots = {**module._parameters, **module._buffers}
     vars(shell).update({key: None for key, tensor in slots.items() if tensor is None})
     for name, child in module.named_children():
@@ -81,17 +81,17 @@ def shell_of(module: nn.Module) -> Any:
     return shell.eval()
 
 
-def likeness(module: nn.Module) -> Hashable:
+def likeness(module: nn.Module) -> tuple[Any, ...]:
     """Equal for two living modules only if their shells and the shapes of their tensors are."""
     parts = tuple(
         (name, type(part), *((k, v if isinstance(v, PLAIN) else (id(v),)) for k, v in own.items()))
         for name, part in module.named_modules()
-        for own in [_settings(part)]
+        for own in [settings_of(part)]
     )
     return parts, tuple((name, tensor.shape) for name, tensor in tensors_of(module).items())
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
+def settings_of(module: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in vars(module).items() if key not in _MACHINERY}
 
 

@@ -56,7 +56,7 @@ def same_result(module: nn.Module, block: nn.Module, form: ExpertsForm) -> bool:
         actual = shell.forward(x, ids, gates)
     error, expected = actual.reshape(x.shape).double() - expected, expected.double()
     sizes = expected.norm(dim=1)
-    drift = ((error * expected).sum(1) / sizes.square()).nanmean()
+    drift = ((error * expected).sum(1) / sizes.square()).nan_to_num().mean()
     return bool((error.norm(dim=1) <= _TOLERANCE * sizes).all() and drift.abs() <= _DRIFT)
 
 

@@ -50,7 +50,7 @@ class Logits(NamedTuple):
             x = x.flatten(0, -2)
         if self.normed:
             x = router.norm(x) * router.scale * router.scalar_root_size
-        plain = self.autocast or not torch.is_autocast_enabled(x.device.type)
+        plain = self.autocast or x.is_meta or not torch.is_autocast_enabled(x.device.type)
         with contextlib.nullcontext() if plain else torch.autocast(x.device.type, enabled=False):
             logits = self._product(follow(router, self.holder), x)
         if self.widen:

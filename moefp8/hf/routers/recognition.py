@@ -12,7 +12,9 @@ from moefp8.hf.experts.shell import (
     Unsupported,
     arguments_of,
     forward_slot,
+    likeness,
     runs_its_class,
+    settings_of,
     tensors_of,
     trial_run,
 )
@@ -86,8 +88,10 @@ def _form(router: nn.Module, spread: bool, known: Mapping[nn.Module, RouterForm]
 
 
 def _build(router: nn.Module) -> tuple[Any, ...]:
-    kinds = [(name, type(part)) for name, part in router.named_modules()]
-    return kinds, {name: tensor.shape for name, tensor in tensors_of(router).items()}
+    """All that a trial sees, but for the plain settings, of which a form has those that count."""
+    held = {key: id(v) for key, v in settings_of(router).items() if not isinstance(v, PLAIN)}
+    children = {name: likeness(child) for name, child in router.named_children()}
+    return type(router), held, children, {name: t.shape for name, t in tensors_of(router).items()}
 
 
 def _roles(router: nn.Module, spread: bool) -> Roles:

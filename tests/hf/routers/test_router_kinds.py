@@ -8,6 +8,7 @@ from family_census import calls_of, check_routers
 from tiny_families import family_model, has_family, text_logits
 from tiny_models import expert_layers, tiny_model, typical_error
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModel
 
 import moefp8
@@ -142,3 +143,32 @@ def test_without_strict_the_routers_that_can_be_are_replaced():
     assert moefp8.replace_routers(nothing, strict=False) is nothing
     with pytest.raises(TypeError, match="strict must be True or False"):
         moefp8.replace_routers(model, strict="no")
+
+
+@pytest.mark.parametrize("place", ["a private list", "a child"])
+def test_a_router_that_differs_from_the_one_before_gets_its_own_trial(place):
+    model = moefp8.replace_experts(tiny_model("mixtral"))
+    routers = [layer.mlp.gate for layer in model.model.layers]
+
+    class Floored(type(routers[0])):
+        def forward(self, x):
+            logits, gates, ids = super().forward(x)
+            return logits, self.floor(gates).clamp_min(*self._floor), ids
+
+    least = [0.0]
+    for router in routers:
+        router.__class__, router._floor, router.floor = Floored, least, torch.nn.Hardtanh(0.0)
+    moefp8.replace_routers(copy.deepcopy(model))
+    if place == "a child":
+        routers[1].floor.min_val = 0.3
+    else:
+        routers[1]._floor = [0.3]
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.gate .*does not pick"):
+        moefp8.replace_routers(model)
+
+
+def test_on_the_meta_device_it_gives_the_shapes(models):
+    router, args = router_calls(models[2])[0]
+    results = router(*args), copy.deepcopy(router).to("meta")(*(t.to("meta") for t in args))
+    expected, got = ([(t.shape, t.dtype) for t in tree_leaves(result)] for result in results)
+    assert got == expected
