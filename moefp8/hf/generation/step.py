@@ -40,6 +40,7 @@ class Request:
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "Request":
         rest = {name: value for name, value in arguments.items() if value is not None}
+        rest.pop("tokenizer", None)  # it is for `stop_strings`, and generate passes it on unread
         cache_name = next((name for name in CACHE_NAMES if name in rest), None)
         if cache_name is None:
             raise Obstacle("the model keeps no cache that moefp8 knows")

@@ -15,7 +15,17 @@ from decoding import WITH_GRAPHS, cache_of, count_launches, errors, forced, prom
 from safetensors.torch import load_file, save_model
 from tiny_models import saved_model
 from tiny_tokenizer import save_tokenizer
-from transformers import AutoConfig, AutoTokenizer, DynamicCache, GenerationConfig, pipeline
+from tokenizers import Tokenizer
+from tokenizers.decoders import Fuse
+from tokenizers.models import BPE
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    DynamicCache,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+    pipeline,
+)
 
 import moefp8
 from moefp8.hf.generation import cache, decoder, replica
@@ -130,6 +140,16 @@ def test_sampling_stopping_and_streaming_are_transformers_own(launches):
         results.append((tokens.tolist(), streamer.seen))
     assert results[0] == results[1]
     assert len(launches) == len(results[0][0][0]) - 5 > 1
+
+
+def test_stop_strings_end_an_answer_from_the_steps(launches):
+    letters = Tokenizer(BPE({chr(32 + i): i for i in range(96)}, []))
+    letters.decoder = Fuse()
+    tokenizer, (fast, plain) = PreTrainedTokenizerFast(tokenizer_object=letters), pair()
+    whole = forced(plain, prompts([5]), 9).sequences[0]
+    options = {"stop_strings": tokenizer.decode(whole[7:9]), "tokenizer": tokenizer}
+    assert torch.equal(forced(fast, prompts([5]), 9, **options).sequences[0], whole[:9])
+    assert launches
 
 
 def test_a_step_starts_before_generate_waits_for_its_token(launches):
