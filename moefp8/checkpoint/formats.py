@@ -14,9 +14,17 @@ ANY = frozenset((TENSOR, CHANNEL, BLOCK))
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 _E4M3 = ("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3fn", "torch.float8_e4m3fn")
-_FP8_METHODS = ("fp8", "finegrained_fp8", "fbgemm_fp8", "ptpc_fp8", "w8a8_fp8", "deepseek_v4_fp8")
+_FP8_METHODS = (
+    *("fp8", "finegrained_fp8", "fbgemm_fp8", "ptpc_fp8", "w8a8_fp8", "deepseek_v4_fp8"),
+    *("fp8_per_tensor", "fp8_per_channel", "fp8_per_block"),
+)
 _MXFP4_METHODS = ("mxfp4", "gpt_oss_mxfp4")
-_MODELOPT = {"FP8": TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL, "FP8_PB_WO": BLOCK}
+_MODELOPT = {
+    "FP8": TENSOR,
+    "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL,
+    "FP8_PB_WO": BLOCK,
+    "FP8_BLOCK_SCALES": BLOCK,
+}
 _PRESETS = {"FP8": TENSOR, "FP8_DYNAMIC": CHANNEL, "FP8_BLOCK": BLOCK}  # of compressed-tensors
 
 
@@ -72,6 +80,9 @@ def _granularities(method: str, quantization: dict[str, Any]) -> Iterator[str]:
         yield from _compressed_tensors(quantization)
     elif method == "quark":
         yield from _quark(quantization)
+    elif quantization.get("packing_format") == "auto_round:fp8":
+        if isinstance(block := quantization.get("group_size"), list):
+            yield _block(block)
     elif method in _FP8_METHODS or (not method and "bits" not in quantization):
         if (fmt := _word(quantization.get("fmt") or "e4m3")) not in _E4M3:
             refuse(f"FP8 {fmt}")

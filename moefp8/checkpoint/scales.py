@@ -25,10 +25,10 @@ UNUSED = (
 )
 
 
-def names_of(weight: str, tensors: Container[str], quantized: bool) -> list[str]:
+def names_of(weight: str, tensors: Container[str]) -> list[str]:
     """The tensors that are named as scales of `weight`."""
     names = [weight + suffix for suffix in _AFTER]
-    if quantized and weight.endswith("weight"):  # beside a float, these are ordinary names
+    if weight.endswith("weight"):
         names += [weight.removesuffix("weight") + word for word in _BESIDE]
     return [name for name in names if name in tensors]
 

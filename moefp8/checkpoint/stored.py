@@ -14,7 +14,7 @@ from moefp8.checkpoint import mxfp4, scales
 from moefp8.checkpoint.formats import BLOCK, TENSOR, Declared, refuse
 from moefp8.checkpoint.reader import Checkpoint, Stored
 from moefp8.checkpoint.scales import Grid
-from moefp8.checkpoint.weights import PLAIN, SCALE_SUFFIX, Packing, quantize_matrix
+from moefp8.checkpoint.weights import PLAIN, SCALE_SUFFIX, Packing, check_scaled, quantize_matrix
 from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.core.tensors import FP8Tensor, dequantize
 
@@ -66,8 +66,8 @@ class Weights:
         self._rivals: dict[str, list[str]] = {}
         found = checkpoint.tensors
         companions = set()
-        for name, stored in found.items():
-            named = scales.names_of(name, found, stored.dtype not in FLOATS)
+        for name in found:
+            named = scales.names_of(name, found)  # but a model may have a "scale" of its own
             if named := [n for n in named if "weight_scale" in n or not known(n)]:
                 self.scale_names[name], *self._rivals[name] = named
                 companions |= {*named, f"{name}_zero_point"}
@@ -124,7 +124,7 @@ class Weights:
         elif not self.is_quantized(name):
             refuse(f"{stored.dtype} ({name})")
         elif not scale:
-            unlisted = scales.names_of(name, self.checkpoint.unlisted, True)
+            unlisted = scales.names_of(name, self.checkpoint.unlisted)
             where = f" from {self.checkpoint.entry}" if unlisted else ""
             wanted = unlisted[0] if unlisted else name + SCALE_SUFFIX
             raise ValueError(f"{name} is FP8, and its scale {wanted} is missing{where}")
@@ -160,6 +160,8 @@ class Weights:
         name, packing, stored = stack.name, stack.packing, self.tensors[stack.name]
         matrices = self.checkpoint.read(name).view(stack.count, -1, stored.shape[-1])
         scale, kind = self._scale(stack) if self.is_fp8(name) else (None, None)
+        if scale is None:
+            check_scaled(f"{name} in {stored.file}", matrices)
         for index in sorted({index for index, _ in stack.slots}):
             matrix, parts = matrices[index].to(device), None
             if scale is not None:
@@ -213,6 +215,9 @@ class Weights:
         if (zero := f"{name}_zero_point") in self.checkpoint.tensors and read(zero).float().any():
             refuse(f"FP8 with zero points ({zero})")
 
+        by_output = stack.packing.transposed and scale.shape == (*shape[:-2], shape[-1], 1)
+        if by_output and self._scales_columns:  # FBGEMM turns down_proj round, but not its scales
+            scale = scale.mT
         known = scales.grids(shape, stack.count, stack.packing, stack.apart)
         grid = known.get(tuple(scale.shape))
         if grid is None and scale.numel() == 1:
@@ -226,6 +231,15 @@ class Weights:
         raise ValueError(
             f"the scale {scale_name} must have shape {needed} for a weight of {list(shape)}, got "
             f"{list(self.checkpoint.tensors[scale_name].shape)}"
+        )
+
+    @functools.cached_property
+    def _scales_columns(self) -> bool:
+        """Whether some weight has a scale for each column, which tells how a square one's lie."""
+        return any(
+            self.scale_shape(name) == (*stored.shape[:-2], 1, stored.shape[-1])
+            for name, stored in self.tensors.items()
+            if stored.dtype == FP8 and len(stored.shape) > 1 and stored.shape[-1] > 1
         )
 
     @functools.cached_property

@@ -13,6 +13,7 @@ from moefp8.reference import Pair
 
 SCALE_SUFFIX = "_scale_inv"  # despite its name, it multiplies
 SLAB = 1 << 22  # elements quantised at once, which bounds the float32 temporaries
+_UNSCALED = 8  # a mean size that no trained weight has, and FP8 values before scaling exceed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,16 @@ class Packing:
 
 
 PLAIN = Packing()
+
+
+def check_scaled(name: str, weight: Tensor) -> None:
+    """Refuse floats that are FP8 values whose scales were dropped. The first row tells."""
+    row = weight[(0,) * (weight.dim() - 1)].float()
+    if row.abs().mean() > _UNSCALED and row.to(reference.FP8).float().equal(row):
+        raise ValueError(
+            f"{name} holds FP8 values without their scales, as transformers leaves a format that "
+            "it does not know. Load the original files with moefp8.from_pretrained"
+        )
 
 
 def quantize_matrix(w: Tensor) -> Pair:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moefp8.checkpoint import reader
 from moefp8.checkpoint.formats import Declared
 from moefp8.checkpoint.stored import FLOATS, Weights
-from moefp8.checkpoint.weights import SCALE_SUFFIX
+from moefp8.checkpoint.weights import SCALE_SUFFIX, check_scaled
 from moefp8.core import checks
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner
@@ -85,6 +85,7 @@ class QuantizeExperts(compat.ConversionOps):
             floats, target = [self._waiting.pop(key) for key in keys], f"{module}.{leaf}"
             if leaf in WEIGHTS:
                 try:
+                    check_scaled(leaf, floats[0])
                     result[target], result[target + SCALE_SUFFIX] = form.quantize(leaf, *floats)
                 except ValueError as error:
                     self.faults.append(f"{module}.{error}")

@@ -16,6 +16,9 @@ from moefp8.checkpoint import formats, reader
 INDEX = "model.safetensors.index.json"
 EXPERT = "model.layers.0.block_sparse_moe.experts.2.w3.weight"
 SPELT_OUT = {"type": "float", "strategy": "block", "block_structure": "128x128"}
+AUTO_ROUND = dict(
+    quant_method="auto-round", bits=8, packing_format="auto_round:fp8", group_size=[128, 128]
+)
 ONE_LAYER = {"num_hidden_layers": 1}
 
 
@@ -63,6 +66,9 @@ def quark(**weight):
         (quark(dtype="fp8_e4m3", qscheme="per_block", block_size=[128, 128]), {"block"}),
         ({"quant_method": "modelopt_fp8"}, formats.ANY),
         ({"producer": {}, "quantization": {"quant_algo": "fp8_pb_wo"}}, {"block"}),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_BLOCK_SCALES"}, {"block"}),
+        (AUTO_ROUND, {"block"}),
+        ({"quant_method": "fp8_per_channel"}, formats.ANY),
         ({"quant_method": "w8a8_fp8"}, formats.ANY),
         ({"quant_method": "ptpc_fp8"}, formats.ANY),
         (BLOCK_CONFIG | {"quant_method": "FP8", "fmt": None}, {"block"}),
@@ -118,6 +124,20 @@ def test_fp8_values_never_pass_for_floats(bf16, tmp_path):
     write_tensors(bf16, {name: t for name, t in read_tensors(bf16).items() if "scale" not in name})
     with pytest.raises(ValueError, match="FP8 values without their scales"):
         moefp8.replace_experts(plain_load(bf16))
+    with pytest.raises(ValueError, match="FP8 values without their scales"):
+        moefp8.from_pretrained(bf16)
+    with pytest.raises(ValueError, match="FP8 values without their scales"):
+        plain_load(bf16, quantization_config=moefp8.FP8ExpertsConfig())
+
+
+@pytest.mark.parametrize("word", ["scale", "qscale_weight"])
+def test_a_float_weight_with_a_scale_is_ambiguous_under_any_name(word, bf16):
+    name = f"model.layers.0.self_attn.v_proj.{word}"
+    write_tensors(bf16, read_tensors(bf16) | {name: torch.ones(2, 2)})
+    with pytest.raises(ValueError, match=f"has the scale {name}"):
+        moefp8.from_pretrained(bf16)
+    with pytest.raises(ValueError, match=f"has the scale {name}"):
+        plain_load(bf16, quantization_config=moefp8.FP8ExpertsConfig())
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import warnings
 import pytest
 import torch
 from foreign_formats import read_tensors, scaled, write_tensors
-from helpers import same_bits
-from tiny_families import has_family, saved_family, text_logits
+from helpers import row_error, same_bits
+from tiny_families import family_model, has_family, saved_family, text_logits
 from tiny_models import expert_layers
 
 import moefp8
@@ -95,6 +95,23 @@ def test_fp8_experts_keep_their_values_through_transformers_conversions(name, tm
             expected = torch.cat([part for t in held for part in form.packing(leaf).split(t)], 1)
             got = dequantize(getattr(layer, leaf), getattr(layer, f"{leaf}_scale_inv"))
             assert torch.equal(got, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inter", [128, 256], ids=["square", "oblong"])
+def test_llama4_from_fbgemm_has_a_scale_for_each_output_channel(inter, tmp_path):
+    """transformers writes down_proj as [E, I, H], and its scales as [E, H, 1]."""
+    original = family_model("llama4", intermediate_size=inter, num_hidden_layers=1)
+    original.save_pretrained(tmp_path)
+    tensors = read_tensors(tmp_path)
+    for key in [key for key in tensors if ".experts." in key]:
+        tensors[key], scale, _ = scaled(tensors[key], (None, 1), abs)
+        tensors[f"{key}_scale"] = scale.mT if key.endswith("down_proj") else scale
+    write_tensors(tmp_path, tensors)
+    with pytest.warns(UserWarning, match="requantised"):
+        ((name, layer),) = expert_layers(moefp8.from_pretrained(tmp_path)).items()
+    got = dequantize(layer.down_proj, layer.down_proj_scale_inv)
+    assert row_error(got, original.get_submodule(name).down_proj.detach().mT.float()) < 0.06
 
 
 @pytest.mark.parametrize("name", [family("qwen3_5_moe")])
