@@ -83,6 +83,11 @@ def optional_keys(model: PreTrainedModel) -> list[str]:
     return list(model._keys_to_ignore_on_load_missing or ())
 
 
+def skipped_keys(model: PreTrainedModel) -> list[str]:
+    """Patterns of the tensors that a checkpoint may hold besides the model's."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
 def float32_modules(model: PreTrainedModel) -> set[str]:
     """Patterns of the modules that the model wants in float32."""
     return {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}

@@ -20,7 +20,7 @@ from moefp8.core.tensors import FP8Tensor
 from moefp8.hf import compat
 from moefp8.hf.layout import Leaf, Reading
 from moefp8.hf.source import Source, open_floats
-from moefp8.hf.source.architecture import without_quantization
+from moefp8.hf.source.architecture import mark_fp8_experts, without_quantization
 
 SHARD_BYTES = 300_000_000  # a shard is built in memory, and with heap gaps takes twice this
 _MIB = 1 << 20
@@ -107,6 +107,7 @@ def convert(
         plan.contents.write_notice(folder)
         plan.contents.write_index(folder, list(shards))
         config = without_quantization(source.settings)
+        mark_fp8_experts(config)
         config["quantization_config"] = plan.contents.quantization_config()
         writer.write_json(folder / reader.CONFIG, config)  # last: no loader starts without it
 

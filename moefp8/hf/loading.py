@@ -69,7 +69,7 @@ def from_pretrained(
     if ranks:
         ranks.connect(model)
     elif supplier.mxfp4:
-        origin.remember(model, weights, opened.reading, source.quantization())
+        origin.remember(model, weights, opened.reading, source)
     if weights.requantized:
         warnings.warn(
             f"{len(weights.requantized)} weights, such as {min(weights.requantized)}, have scales "

@@ -4,14 +4,20 @@ Such files have no common standard: each family has its own names, types and sha
 remembers those of its own.
 """
 
+import contextlib
+import dataclasses
 import functools
+import re
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moefp8.checkpoint import scales
+from moefp8.checkpoint.reader import Checkpoint, Stored
 from moefp8.checkpoint.stored import DTYPES, Stack, Weights
 from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.checkpoint.writer import Entry
@@ -20,6 +26,7 @@ from moefp8.core.constants import blocks
 from moefp8.core.tensors import dequantize
 from moefp8.hf import compat
 from moefp8.hf.layout import Layout, Reading
+from moefp8.hf.source import Source
 
 _KEPT = "_moefp8_origin"
 
@@ -44,9 +51,52 @@ class Record(NamedTuple):
     expanded_by: Tensor | None = None  # the scales of an FP8 weight that the model holds as floats
 
 
+@dataclasses.dataclass
+class Unloaded:
+    """What the model skips, such as multi-token prediction layers. It waits in the files."""
+
+    folder: Path
+    names: list[str]
+    stamps: list[tuple[str, int, int]]
+
+    def entries(self) -> list[Entry]:
+        if not self.names:
+            return []
+        with contextlib.suppress(OSError, ValueError):
+            checkpoint = Checkpoint(self.folder)
+            if _stamps(checkpoint) == self.stamps:
+                return [_copied(checkpoint, name) for name in self.names]
+        warnings.warn(
+            f"{self.folder} has changed since the model was loaded, so {len(self.names)} tensors "
+            f"that the model does not hold, such as {self.names[0]}, are not saved",
+            stacklevel=1,
+        )
+        return []
+
+    def follow(self, folder: Path) -> None:
+        """Note a save, which may have taken the place of those files."""
+        if self.names and folder.resolve() == self.folder:
+            checkpoint = Checkpoint(self.folder)
+            if checkpoint.tensors.keys() >= set(self.names):
+                self.stamps = _stamps(checkpoint)
+
+
+def _stamps(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
+    return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in checkpoint.files]
+
+
+def _copied(checkpoint: Checkpoint, name: str) -> Entry:
+    return Entry(_size(checkpoint.tensors[name]), lambda: {name: checkpoint.read(name)})
+
+
+def _size(tensor: Spelling | Stored) -> int:
+    return torch.Size(tensor.shape).numel() * DTYPES.get(tensor.dtype, torch.float32).itemsize
+
+
 class Origin(NamedTuple):
-    quantization: dict[str, Any]
+    settings: dict[str, Any]  # config.json
     records: list[Record]
+    unloaded: Unloaded
 
     def covers(self, layout: Layout, state: Mapping[str, Tensor]) -> bool:
         """Whether the model still has the tensors that it was loaded with."""
@@ -55,28 +105,25 @@ class Origin(NamedTuple):
         return state.keys() <= keys and all(
             record.key in state
             and (state[record.key].dtype == torch.uint8) == (record.stack is not None)
-            and (record.stack is not None or state[record.key].shape == record.data.shape)
+            and (
+                record.stack or record.scale is None or state[record.key].shape == record.data.shape
+            )
             and (record.scale is not None or state[record.key].dtype != FP8)
             for record in self.records
         )
 
     def entries(self, state: Mapping[str, Tensor]) -> list[Entry]:
         return [
-            Entry(
-                torch.Size(record.data.shape).numel() * DTYPES[record.data.dtype].itemsize,
-                functools.partial(_tensors, record, state),
-            )
+            Entry(_size(record.data), functools.partial(_tensors, record, state))
             for record in sorted(self.records, key=lambda r: compat.natural_order(r.data.name))
-        ]
+        ] + self.unloaded.entries()
 
 
 def recall(model: nn.Module) -> Origin | None:
     return vars(model).get(_KEPT)
 
 
-def remember(
-    model: nn.Module, weights: Weights, reading: Reading, quantization: dict[str, Any] | None
-) -> None:
+def remember(model: nn.Module, weights: Weights, reading: Reading, source: Source) -> None:
     """Does nothing if loading changed a tensor beyond recall. Saving then uses our own format."""
     layout, modules = reading.layout, dict(model.named_modules())
 
@@ -111,8 +158,14 @@ def remember(
                 values = scales.decode(scale.name, weights.checkpoint.read(scale.name))
                 record = record._replace(expanded_by=values)
         records.append(record)
-    if quantization:
-        vars(model)[_KEPT] = Origin(quantization, records)
+    patterns, checkpoint = compat.skipped_keys(layout.skeleton), weights.checkpoint
+    names = [n for n in checkpoint.tensors if any(re.search(pattern, n) for pattern in patterns)]
+    written = {part.name for record in records for part in (record.data, record.scale) if part}
+    names = sorted(set(names) - written, key=compat.natural_order)
+    unloaded = Unloaded(checkpoint.folder.resolve(), names, _stamps(checkpoint))
+    if quantization := source.settings.get("quantization_config") or source.quantization():
+        settings = source.settings | {"quantization_config": quantization}
+        vars(model)[_KEPT] = Origin(settings, records, unloaded)
 
 
 def _tensors(record: Record, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from moefp8.checkpoint import reader, staging, writer
 from moefp8.checkpoint.reader import Stored
@@ -19,9 +19,10 @@ from moefp8.core.checks import FP8
 from moefp8.hf import compat, methods, origin
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import Layout, Reading
+from moefp8.hf.source.architecture import build_config, mark_fp8_experts
 from moefp8.hf.source.files import GENERATION_CONFIG
 
-_NO_EFFECT = ("safe_serialization", "save_peft_format", "save_original_format")
+_NO_EFFECT = ("safe_serialization", "save_function", "save_peft_format", "save_original_format")
 _HUB = ("repo_id", "token", "private", "commit_message", "create_pr")
 State = Mapping[str, Tensor]
 
@@ -47,11 +48,11 @@ def save_pretrained(
         return type(model).save_pretrained(
             model, save_directory, is_main_process, state_dict, push_to_hub, **options
         )
-    for option, value in (options | {"state_dict": state_dict}).items():
+    for option, value in options.items():
         if value and option not in (*_NO_EFFECT, *_HUB):
             raise ValueError(f"save_pretrained of a model with FP8 experts does not take {option}")
     limit = writer.shard_limit("max_shard_size", max_shard_size or "5GB")
-    contents, config = _plan(model, model.state_dict())
+    contents, config = _plan(model, model.state_dict() if state_dict is None else state_dict)
     if not is_main_process:
         return None
     folder = Path(save_directory)
@@ -66,6 +67,8 @@ def save_pretrained(
             writer.write_json(new / GENERATION_CONFIG, _generation_settings(model))
         writer.write_json(new / reader.CONFIG, config)
     contents.write_notice(folder)
+    if source := origin.recall(model):
+        source.unloaded.follow(folder)
     return upload() if upload else None
 
 
@@ -85,14 +88,25 @@ def _plan(model: PreTrainedModel, state: State) -> tuple[Contents, dict[str, Any
     _check_state(state, layout)
     config.dtype = layout.main_dtype((key, t.dtype, t.numel()) for key, t in state.items())
     config.architectures = [type(model).__name__]
+    settings = json.loads(config.to_json_string())
     if (source := origin.recall(model)) and source.covers(layout, state):
-        contents, quantization = Contents(source.entries(state)), source.quantization
+        settings["quantization_config"] = source.settings["quantization_config"]
+        unchanged = _describes(source.settings, config)
+        return Contents(source.entries(state)), source.settings if unchanged else settings
+    contents = _contents(model, layout, state)
+    settings["quantization_config"] = contents.quantization_config()
+    if any(state[f"{module}.{WEIGHTS[0]}"].dtype != FP8 for module in layout.forms):
+        settings["quantization_config"]["expert_dtype"] = "fp4"
     else:
-        contents = _contents(model, layout, state)
-        quantization = contents.quantization_config()
-        if any(state[f"{module}.{WEIGHTS[0]}"].dtype != FP8 for module in layout.forms):
-            quantization["expert_dtype"] = "fp4"
-    return contents, json.loads(config.to_json_string()) | {"quantization_config": quantization}
+        mark_fp8_experts(settings)
+    return contents, settings
+
+
+def _describes(settings: dict[str, Any], config: PreTrainedConfig) -> bool:
+    """Whether the file that a config came from still holds. Other loaders need its spelling."""
+    original = build_config(reader.CONFIG, settings, {})[0]
+    original.dtype = original.dtype or torch.bfloat16
+    return original.to_json_string() == config.to_json_string()
 
 
 def _check_state(state: State, layout: Layout) -> None:

@@ -119,6 +119,12 @@ def test_top_p_without_do_sample_is_saved_as_it_is(source, tmp_path):
     assert settings.top_p == 0.9 and not settings.do_sample
 
 
+def test_a_state_dict_is_saved_in_place_of_the_models_own(model, tmp_path):
+    state = model.state_dict() | {"lm_head.weight": model.lm_head.weight * 2}
+    model.save_pretrained(tmp_path, state_dict=state, save_function=torch.save)
+    assert torch.equal(moefp8.from_pretrained(tmp_path).lm_head.weight, state["lm_head.weight"])
+
+
 def test_half_casts_a_loaded_model_as_it_does_a_swapped_one(source):
     model = moefp8.from_pretrained(source).half()
     assert model.dtype == torch.float16

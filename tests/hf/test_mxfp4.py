@@ -70,6 +70,9 @@ def write_deepseek_v4(folder):
         n, k = tensors[name].shape
         others[name] = random_bytes(0, 256, n, k // 2).view(torch.int8)
         others[name.replace("weight", "scale")] = random_bytes(120, 123, n, k // 32).view(E8M0)
+    others |= {
+        n.replace("layers.1", "mtp.0"): t.clone() for n, t in others.items() if "layers.1" in n
+    }
     write_tensors(folder, {n.removeprefix("model."): t for n, t in others.items()}, shards=2)
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     edit_config(folder, expert_dtype="fp4", quantization_config=config | {"scale_fmt": "ue8m0"})
@@ -119,7 +122,7 @@ def test_matches_transformers_and_is_written_back_bit_for_bit(family, folders, d
     ] == []
     assert [name for name in before if not same_bits(before[name], after[name])] == []
     configs = [json.loads((f / "config.json").read_text()) for f in (folder, tmp_path)]
-    assert configs[0]["quantization_config"].items() <= configs[1]["quantization_config"].items()
+    assert configs[0] == configs[1]
     assert_same_model(moefp8.from_pretrained(tmp_path, device_map=device), model)
 
 
@@ -133,6 +136,38 @@ def test_what_is_saved_is_the_model_as_it_is_now(family, folders, tmp_path):
             weight.data[1] *= 1.37
     model.save_pretrained(tmp_path)
     assert_same_model(moefp8.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.slow
+def test_prediction_layers_outlast_saves_in_place_and_their_loss_is_named(folders, tmp_path):
+    folder = shutil.copytree(folders["deepseek_v4"], tmp_path / "own")
+    model, names = moefp8.from_pretrained(folder), read_tensors(folder).keys()
+    for _ in range(2):
+        model.save_pretrained(folder)
+        assert read_tensors(folder).keys() == names
+    shutil.rmtree(folder)
+    with pytest.warns(UserWarning, match=r"such as mtp\.0.*not saved"):
+        model.save_pretrained(tmp_path / "without")
+    assert_same_model(moefp8.from_pretrained(tmp_path / "without"), model)
+
+
+@pytest.mark.slow
+def test_a_larger_vocabulary_keeps_the_published_layout(folders, tmp_path):
+    model = moefp8.from_pretrained(folders["gpt_oss"])
+    model.resize_token_embeddings(128, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    assert read_tensors(tmp_path).keys() == read_tensors(folders["gpt_oss"]).keys()
+    assert_same_model(moefp8.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.slow
+def test_fp8_experts_are_not_written_under_a_config_that_says_fp4(tmp_path):
+    expanded = saved_model(tmp_path / "bf16", "deepseek_v4", **DEEPSEEK_V4)
+    edit_config(expanded, expert_dtype="fp4")
+    moefp8.convert(expanded, tmp_path / "converted", verbose=False)
+    moefp8.from_pretrained(expanded).save_pretrained(tmp_path / "saved")
+    for way in ("converted", "saved"):
+        assert json.loads((tmp_path / way / "config.json").read_text())["expert_dtype"] == "fp8"
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -186,8 +186,8 @@ def test_what_could_not_be_loaded_again_is_not_saved(tmp_path):
     model = moefp8.replace_experts(tiny_model("mixtral"))
     with pytest.raises(ValueError, match="not serializable"):
         PreTrainedModel.save_pretrained(model, tmp_path)
-    with pytest.raises(ValueError, match="state_dict"):
-        model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    with pytest.raises(ValueError, match="differs from its config"):
+        model.save_pretrained(tmp_path, state_dict=model.model.state_dict())
     model.model.adapter = nn.Linear(2, 2)
     with pytest.raises(ValueError, match=r"model\.adapter"):
         model.save_pretrained(tmp_path)

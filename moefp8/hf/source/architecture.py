@@ -37,17 +37,23 @@ def sections(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
     settings = copy.deepcopy(settings)
     for section in sections(settings):
-        for key in (*QUANTIZATION_KEYS, "expert_dtype"):
+        for key in QUANTIZATION_KEYS:
             section.pop(key, None)
     return settings
+
+
+def mark_fp8_experts(settings: dict[str, Any]) -> None:
+    """DeepSeek-V4's config names the experts' type apart from its quantization_config."""
+    for section in sections(settings):
+        if "expert_dtype" in section:
+            section["expert_dtype"] = "fp8"
 
 
 def build_config(
     path: object, settings: dict[str, Any], overrides: dict[str, Any]
 ) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The config of the float model, and those of `overrides` that are not settings of it."""
-    expert_dtype = {key: settings[key] for key in settings.keys() & {"expert_dtype"}}
-    settings = compat.decode_special_floats(without_quantization(settings) | expert_dtype)
+    settings = compat.decode_special_floats(without_quantization(settings))
     for section in sections(settings):
         section.pop("auto_map", None)
         for key in ("dtype", "torch_dtype"):  # some tools put the quantised weights' type there
