@@ -125,8 +125,9 @@ class Checkpoint:
     is not there is `absent`, which is an error only if the model needs it.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.entry = folder, entry_point(folder)
+    def __init__(self, folder: Path, missing: str = "missing") -> None:
+        """`missing` is what an error says of a shard that is not there."""
+        self.folder, self.entry, self._missing = folder, entry_point(folder), missing
         self._open = functools.lru_cache(OPEN_FILES)(open_file)
         single = self.entry.name == SINGLE_FILE
         index = {} if single else read_index(self.entry)
@@ -143,7 +144,8 @@ class Checkpoint:
         self.absent = {name: file for name, file in index.items() if name not in self.tensors}
 
     def refuse_absent(self, name: str) -> NoReturn:
-        self._open(self.folder / self.absent[name])  # which names a missing file
+        if not (file := self.folder / self.absent[name]).exists():
+            raise FileNotFoundError(f"the weights file {file} is {self._missing}")
         raise ValueError(f"{self.entry} puts {name} in {self.absent[name]}, which does not hold it")
 
     def read(self, name: str) -> Tensor:

@@ -13,6 +13,7 @@ import huggingface_hub
 import pytest
 import torch
 from foreign_formats import BLOCK_CONFIG, edit_config, files, read_tensors, write_tensors
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from tiny_models import assert_same_model, plain_load, saved_model
 from tiny_tokenizer import save_tokenizer
 from transformers import AutoTokenizer
@@ -66,6 +67,30 @@ def test_offline_errors_and_warnings_name_what_is_not_cached(source, tmp_path):
     next(hub["cache_dir"].rglob("model.safetensors")).unlink()
     with pytest.raises(FileNotFoundError, match="offline, in its cache"):
         moefp8.from_pretrained("example/tiny", **hub)
+
+
+def test_offline_the_cache_may_lack_files_that_are_not_needed(source, model, tmp_path):
+    """The hub's client keeps a list of the repository's files, and misses any that it is asked for."""
+    write_tensors(source, read_tensors(source), shards=2)
+    index = json.loads((source / "model.safetensors.index.json").read_text())
+    index["weight_map"]["mtp.fc.weight"] = "mtp.safetensors"
+    (source / "model.safetensors.index.json").write_text(json.dumps(index))
+    listed = {name: TreeCacheEntry(1, "b" * 40) for name in (*files(source), "mtp.safetensors")}
+    (source / "generation_config.json").unlink()
+    hub = cached(source, tmp_path / "cache")
+    write_tree_cache(str(hub["cache_dir"] / "models--example--tiny"), "a" * 40, listed)
+    with pytest.warns(UserWarning, match=r"generation_config\.json|mtp\.safetensors"):
+        assert_same_model(moefp8.from_pretrained("example/tiny", **hub), model)
+        next(hub["cache_dir"].rglob("model-00002*")).unlink()
+        with pytest.raises(FileNotFoundError, match=r"model-00002.*is not cached"):
+            moefp8.from_pretrained("example/tiny", **hub)
+
+
+def test_convert_leaves_out_the_config_of_an_adapter_that_it_does_not_carry(source, tmp_path):
+    (source / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="adapter.*not applied"):
+        moefp8.convert(source, tmp_path / "out", verbose=False)
+    assert files(tmp_path / "out").keys() == SAVED
 
 
 def test_convert_refuses_fp8_from_the_index_without_the_shards(source, tmp_path):

@@ -27,10 +27,11 @@ WEIGHT_FILES = (
     *("*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.onnx"),
 )
 GENERATION_CONFIG = "generation_config.json"
-_SETTINGS = (reader.CONFIG, GENERATION_CONFIG, formats.MODELOPT_CONFIG)
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken")
 # The folders that a tokenizer or a processor saves. Others hold other copies of the weights.
 _SIDE_FOLDERS = ("additional_chat_templates", "*tokenizer", "*processor")
+_ADAPTER = "adapter_config.json"
+_UNCACHED = "not cached, and could not be had from the hub"
 _UNPACKED = (*stored.FLOATS, "I64", "BOOL")
 
 
@@ -56,7 +57,7 @@ class Source:
             raise FileNotFoundError(f"there is no folder {self.name}")
         else:
             try:
-                snapshot = self._download(*_SETTINGS, quiet=True)
+                snapshot = self._download(reader.CONFIG, quiet=True)
             except OSError as error:
                 raise OSError(
                     f"{self.name} is no folder here, and its {reader.CONFIG} could not be had "
@@ -65,6 +66,7 @@ class Source:
             self.folder = snapshot / self._subfolder
             # Every other file comes from the same commit, even if the branch moves meanwhile.
             self._hub["revision"] = snapshot.name
+            self._fetch(GENERATION_CONFIG, formats.MODELOPT_CONFIG, quiet=True)
         if not (self.folder / reader.CONFIG).is_file():
             raise FileNotFoundError(f"{self.folder} holds no {reader.CONFIG}")
         self.settings = read_json(self.folder / reader.CONFIG)
@@ -110,7 +112,7 @@ class Source:
         """Whether the config and the index agree that the weights are quantised. Fetches none."""
         if not self.quantization() or self.stored_dtypes() is not None:
             return False
-        self._fetch(reader.INDEX, reader.OWN_INDEX, optional=True)
+        self._fetch(reader.INDEX, reader.OWN_INDEX, quiet=True)
         indexes = [self.folder / name for name in (reader.INDEX, reader.OWN_INDEX)]
         names = [name for path in indexes if path.exists() for name in reader.read_index(path)]
         return any("expert" in name and re.search(r"[._]scales?(_inv)?$", name) for name in names)
@@ -144,7 +146,8 @@ class Source:
 
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
         # Without a vocabulary, transformers would make a tokenizer that knows no words.
-        self._fetch(*_VOCABULARIES, optional=True)
+        if not self._has_vocabulary():
+            self._fetch(*_VOCABULARIES, quiet=True)
         if not self._has_vocabulary() and not (trust_remote_code and self._has("tokenizer*")):
             raise FileNotFoundError(self._no_tokenizer())
         config = self.config()[0]
@@ -172,20 +175,20 @@ class Source:
         shards = reader.shard_names(self.folder)
         if self._hub.get("force_download") or not all((self.folder / n).exists() for n in shards):
             self._fetch(*map(glob.escape, shards))
-        if (self.folder / "adapter_config.json").exists():
+        if (self.folder / _ADAPTER).exists():
             warnings.warn(f"the adapter in {self.folder} is not applied", stacklevel=1)
-        return Checkpoint(self.folder)
+        return Checkpoint(self.folder, "missing" if self._local else _UNCACHED)
 
     def side_files(self) -> list[Path]:
         """The tokenizer, the processor, the licence: whatever is not the weights or about them."""
-        self._fetch("*", skip=(*WEIGHT_FILES, "*/*"), optional=True)
-        self._fetch(*(f"{name}/*" for name in _SIDE_FOLDERS), optional=True)
+        self._fetch("*", skip=(*WEIGHT_FILES, "*/*"), quiet=True)
+        self._fetch(*(f"{name}/*" for name in _SIDE_FOLDERS), quiet=True)
         if not self._local and not self._has_vocabulary():
             warnings.warn(f"{self._no_tokenizer()}, so the result has none", stacklevel=3)
         return sorted(self._side_files())
 
     def _side_files(self) -> Iterator[Path]:
-        skipped = (reader.CONFIG, formats.MODELOPT_CONFIG, ".*", *WEIGHT_FILES)
+        skipped = (reader.CONFIG, formats.MODELOPT_CONFIG, _ADAPTER, ".*", *WEIGHT_FILES)
         for path in self.folder.iterdir():
             if path.is_dir() and any(map(path.match, _SIDE_FOLDERS)):
                 yield from (file for file in path.rglob("*") if file.is_file())
@@ -201,15 +204,14 @@ class Source:
     def _no_tokenizer(self) -> str:
         if self._local:
             return f"{self.folder} holds no tokenizer"
-        return f"the tokenizer of {self.name} is not cached, and could not be had from the hub"
+        return f"the tokenizer of {self.name} is {_UNCACHED}"
 
-    def _fetch(self, *patterns: str, skip: Sequence[str] = (), optional: bool = False) -> None:
+    def _fetch(self, *patterns: str, skip: Sequence[str] = (), quiet: bool = False) -> None:
+        """Offline, the cache is all there is. A file that it lacks is an error once it is needed."""
         try:
             if not self._local:
-                self._download(*patterns, skip=skip, quiet=optional)
-        except LocalEntryNotFoundError as error:  # offline, the cache is all there is
-            if not optional:
-                raise
+                self._download(*patterns, skip=skip, quiet=quiet)
+        except LocalEntryNotFoundError as error:
             warnings.warn(str(error), stacklevel=1)
 
     def _download(self, *patterns: str, skip: Sequence[str] = (), quiet: bool = False) -> Path:
