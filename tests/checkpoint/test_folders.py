@@ -70,7 +70,7 @@ def test_offline_errors_and_warnings_name_what_is_not_cached(source, tmp_path):
 
 
 def test_offline_the_cache_may_lack_files_that_are_not_needed(source, model, tmp_path):
-    """The hub's client keeps a list of the repository's files, and misses any that it is asked for."""
+    """The hub's client keeps a list of the repository's files, and raises for one not cached."""
     write_tensors(source, read_tensors(source), shards=2)
     index = json.loads((source / "model.safetensors.index.json").read_text())
     index["weight_map"]["mtp.fc.weight"] = "mtp.safetensors"

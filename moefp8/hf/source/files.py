@@ -207,7 +207,7 @@ class Source:
         return f"the tokenizer of {self.name} is {_UNCACHED}"
 
     def _fetch(self, *patterns: str, skip: Sequence[str] = (), quiet: bool = False) -> None:
-        """Offline, the cache is all there is. A file that it lacks is an error once it is needed."""
+        """Offline, the cache is all there is. What it lacks is an error once it is needed."""
         try:
             if not self._local:
                 self._download(*patterns, skip=skip, quiet=quiet)
