@@ -6,9 +6,17 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from foreign_formats import BLOCK_CONFIG, edit_config, read_tensors, rewrite, write_tensors
 from safetensors.torch import load_file, save_file
-from tiny_models import assert_same_model, expert_layers, plain_load, saved_model, tiny_model
+from tiny_models import (
+    assert_same_model,
+    expert_layers,
+    plain_load,
+    saved_model,
+    tiny_config,
+    tiny_model,
+)
 
 import moefp8
 from moefp8.checkpoint import formats, reader
@@ -110,6 +118,27 @@ def test_float_weights_under_a_leftover_config_load_and_convert(left, bf16, made
     assert not (tmp_path / "out/hf_quant_config.json").exists()
     for folder in (bf16, tmp_path / "out"):
         assert_same_model(moefp8.from_pretrained(folder), made["bf16"][1])
+
+
+@pytest.mark.parametrize("named", ["MixtralModel", "MixtralForSequenceClassification"])
+def test_a_language_model_keeps_its_head_whatever_class_the_config_names(named, bf16, made):
+    edit_config(bf16, architectures=[named])
+    assert_same_model(moefp8.from_pretrained(bf16), made["bf16"][1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("named", "tied", "loaded"),
+    [
+        ("MixtralModel", False, "MixtralModel"),
+        ("MixtralModel", True, "MixtralForCausalLM"),
+        ("MixtralForSequenceClassification", True, "MixtralForSequenceClassification"),
+    ],
+)
+def test_another_class_loads_where_the_tensors_are_its_own(named, tied, loaded, tmp_path):
+    config = tiny_config("mixtral", tie_word_embeddings=tied, **ONE_LAYER)
+    getattr(transformers, named)(config).save_pretrained(tmp_path)
+    assert type(moefp8.from_pretrained(tmp_path)).__name__ == loaded
 
 
 def test_fp8_values_never_pass_for_floats(bf16, tmp_path):

@@ -100,7 +100,7 @@ def _suspects(settings: dict[str, Any]) -> str:
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The whole model of this config on the meta device, with its towers if it has any."""
-    kind = _model_class(config)
+    kind = model_class(config)
     try:
         with torch.device("meta"):
             return compat.from_config(kind, copy.deepcopy(config), torch.bfloat16)
@@ -113,15 +113,14 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
         ) from error
 
 
-def _model_class(config: PreTrainedConfig) -> Any:
+def model_class(config: PreTrainedConfig) -> Any:
+    """The one that `architectures` names, or else the fullest."""
     tables = [getattr(transformers, f"MODEL_{head}_MAPPING") for head in _HEADS]
     usual = [table[type(config)] for table in tables if type(config) in table]
     bare = transformers.MODEL_MAPPING.get(type(config), None)
     for name in config.architectures if isinstance(config.architectures, list) else ():
         named = getattr(transformers, str(name), None)
-        # The files of a bare model whose head is tied hold a whole language model.
-        headless = named is bare and usual and getattr(config, "tie_word_embeddings", False)
-        if getattr(named, "config_class", None) is type(config) and not headless:
+        if getattr(named, "config_class", None) is type(config):
             return named
     for kind in filter(None, (*usual, bare)):
         return kind

@@ -1,5 +1,7 @@
 """A source's config and tensors, matched with one another."""
 
+import contextlib
+import copy
 import warnings
 from typing import NamedTuple
 
@@ -7,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from moefp8.checkpoint.stored import Weights
 from moefp8.hf.layout import Incomplete, Layout, Reading
-from moefp8.hf.source.architecture import skeleton
+from moefp8.hf.source.architecture import model_class, skeleton
 from moefp8.hf.source.files import Source
 
 
@@ -41,6 +43,17 @@ def open_model(
         weights = Weights(checkpoint, declared, layout.knows)
         return Opened(config, weights, Reading.of(layout, weights))
 
+    def leaves_out(layout: Layout) -> bool:
+        return any(whole.knows(name) and not layout.knows(name) for name in checkpoint.tensors)
+
+    # Training tools leave the name of a bare model or a classifier over a language model's files.
+    unnamed = copy.deepcopy(config)
+    unnamed.architectures = None
+    with contextlib.suppress(ValueError):
+        if model_class(unnamed) is not type(whole.skeleton):
+            opened = read(config, Layout(skeleton(unnamed), key_mapping))
+            if not leaves_out(opened.reading.layout):
+                return opened
     try:
         return read(config, whole)
     except Incomplete as missing:
@@ -53,7 +66,7 @@ def open_model(
         except ValueError:
             raise missing from None
         part = opened.reading.layout
-        if any(whole.knows(name) and not part.knows(name) for name in opened.weights.tensors):
+        if leaves_out(part):
             raise
         kind = type(part.skeleton).__name__
         warnings.warn(f"{missing}, so it is read as the text-only {kind}", stacklevel=3)
