@@ -81,9 +81,11 @@ def grids(
     parts = packing.parts if apart else 1
     block = Grid(BLOCK, (parts * blocks(n // parts), blocks(k)))
     rows, columns, whole = Grid(CHANNEL, (n, 1)), Grid(CHANNEL, (1, k)), Grid(TENSOR, (1, 1))
-    outputs = columns if packing.transposed else rows
+    outputs, inputs = (columns, rows) if packing.transposed else (rows, columns)
+    # On a square weight, the scales of its inputs could also be those of its outputs, turned round.
+    found = {(*lead, *inputs.shape): inputs} if n != k else {}
     # Where two agree in shape, as on a weight of one block, they agree in meaning: the last stays.
-    found = {(*lead, max(outputs.shape)): outputs, (*lead, n, 1): rows, (*lead, 1, k): columns}
+    found |= {(*lead, *outputs.shape): outputs, (*lead, max(outputs.shape)): outputs}
     found |= {(*lead, *ones): whole for ones in ((), (1,), (1, 1), (1, 1, 1, 1))}
     r, c = block.shape
     found |= {(*lead, r, c): block, (*lead, r, 1, c, 1): block}

@@ -281,3 +281,12 @@ def test_an_infinite_expert_weight_is_named(way, bf16):
     options = {} if way == "replace_experts" else {"quantization_config": moefp8.FP8ExpertsConfig()}
     with pytest.raises(ValueError, match=re.escape("layers.0.mlp.experts.gate_up_proj holds NaN")):
         moefp8.replace_experts(plain_load(bf16, **options))
+
+
+def test_a_row_of_scales_on_a_square_weight_is_not_guessed_at(fp8):
+    """They may be for its input channels, or for its output channels and turned round."""
+    name = "model.layers.0.self_attn.q_proj.weight_scale_inv"
+    write_tensors(fp8, read_tensors(fp8) | {name: torch.rand(1, 256)})
+    edit_config(fp8, quantization_config=None)
+    with pytest.raises(ValueError, match=rf"{name} must have shape \[256, 1\] \(per channel\)"):
+        moefp8.from_pretrained(fp8)
