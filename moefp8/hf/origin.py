@@ -159,10 +159,9 @@ def remember(model: nn.Module, weights: Weights, reading: Reading, source: Sourc
                 record = record._replace(expanded_by=values)
         records.append(record)
     patterns, checkpoint = compat.skipped_keys(layout.skeleton), weights.checkpoint
-    names = [n for n in checkpoint.tensors if any(re.search(pattern, n) for pattern in patterns)]
-    written = {part.name for record in records for part in (record.data, record.scale) if part}
-    names = sorted(set(names) - written, key=compat.natural_order)
-    unloaded = Unloaded(checkpoint.folder.resolve(), names, _stamps(checkpoint))
+    skipped = {n for n in checkpoint.tensors if any(re.search(pattern, n) for pattern in patterns)}
+    skipped -= {part.name for record in records for part in (record.data, record.scale) if part}
+    unloaded = Unloaded(checkpoint.folder.resolve(), sorted(skipped), _stamps(checkpoint))
     if quantization := source.settings.get("quantization_config") or source.quantization():
         settings = source.settings | {"quantization_config": quantization}
         vars(model)[_KEPT] = Origin(settings, records, unloaded)
