@@ -57,7 +57,7 @@ class Source:
             raise FileNotFoundError(f"there is no folder {self.name}")
         else:
             try:
-                snapshot = self._download(reader.CONFIG, quiet=True)
+                snapshot = self._download(quiet=True)
             except OSError as error:
                 raise OSError(
                     f"{self.name} is no folder here, and its {reader.CONFIG} could not be had "
@@ -215,8 +215,9 @@ class Source:
             warnings.warn(str(error), stacklevel=1)
 
     def _download(self, *patterns: str, skip: Sequence[str] = (), quiet: bool = False) -> Path:
-        """The folder in the hub's cache that holds these files."""
+        """The folder in the hub's cache that holds config.json and these files."""
         options = {key: value for key, value in self._hub.items() if key != "proxies"}
+        patterns = (reader.CONFIG, *patterns)  # the client complains if no file matches
         for option, names in (("allow_patterns", patterns), ("ignore_patterns", skip)):
             options[option] = [posixpath.join(self._subfolder, name) for name in names]
         return Path(snapshot_download(self.name, tqdm_class=_Quiet if quiet else None, **options))
