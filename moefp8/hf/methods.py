@@ -10,12 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 _KEPT = "_moefp8_{}"
+PLAIN_CLASS = "_moefp8_plain_class"  # on the subclass that `optimize` makes
 
 
 def override(model: Any, name: str, function: Callable[..., Any]) -> None:
     """Make `model.name(...)` call `function(model, ...)`, in copies and pickles of it too."""
+    kind = type(model)
+    # No pickle can name that subclass, so it is passed over unless it would hide the method.
+    owner = kind if name in vars(kind) else vars(kind).get(PLAIN_CLASS, kind)
     vars(model).pop(name, None)
-    vars(model)[_KEPT.format(name)] = _Override(type(model), name, function)
+    vars(model)[_KEPT.format(name)] = _Override(owner, name, function)
 
 
 class _Override:

@@ -1,6 +1,8 @@
 """Quantising the float tensors that transformers' own loader hands over, for FP8ExpertsConfig."""
 
-from collections.abc import Mapping, Sequence
+import collections
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ def check_files(layout: Layout, files: Sequence[str]) -> None:
         return
     last = {n: t for path in paths for n, t in reader.read_header(path, reader.open_file(path))}
     layout.locate_all(last)
+    _check_numbering(filter(layout.knows, last))
     for name, stored in last.items():
         target = layout.state.get(layout.locate(name).key)
         needs_floats = target is not None and target.is_floating_point()
@@ -46,6 +49,17 @@ def check_files(layout: Layout, files: Sequence[str]) -> None:
                 )
             if name in weights.scale_names:
                 weights.check(name)
+
+
+def _check_numbering(names: Iterable[str]) -> None:
+    """transformers stacks experts in order, so after a gap each would take another's place."""
+    numbers = collections.defaultdict(set)
+    for name in names:
+        if found := re.fullmatch(r"(.+\.experts)\.(\d+)\.(.+)", name):
+            numbers[found[1], found[3]].add(int(found[2]))
+    for (module, tensor), present in numbers.items():
+        if absent := set(range(len(present))) - present:
+            raise ValueError(f"{module}.{min(absent)}.{tensor} is missing from the checkpoint")
 
 
 def lend_floats(layer: nn.Module, original: nn.Module, form: ExpertsForm) -> None:

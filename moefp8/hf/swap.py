@@ -7,7 +7,7 @@ from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 from torch import nn
 from transformers import PreTrainedModel
 
-from moefp8.core.checks import FP8
+from moefp8.checkpoint.weights import check_scaled
 from moefp8.hf import ties
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer
@@ -15,7 +15,6 @@ from moefp8.hf.saving import install_save
 from moefp8.layers import FP8Experts
 
 Model = TypeVar("Model", bound=nn.Module)
-_UNSCALED = 8  # a mean size that no trained weight has, and FP8 values before scaling exceed
 
 
 def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
@@ -78,9 +77,4 @@ def _check_values(module_name: str, module: nn.Module, form: ExpertsForm) -> Non
         weight = form.stacked(module.get_parameter(name))
         if not all(end.isfinite() for end in weight.aminmax()):
             raise ValueError(f"{module_name}.{name} holds NaN or infinity")
-        first = weight[0].float()
-        if first.abs().mean() > _UNSCALED and first.to(FP8).float().equal(first):
-            raise ValueError(
-                f"{module_name}.{name} holds FP8 values without their scales, as transformers "
-                "leaves a format that it does not know. Load it with moefp8.from_pretrained"
-            )
+        check_scaled(f"{module_name}.{name}", weight)

@@ -159,6 +159,15 @@ def test_fp8_values_never_pass_for_floats(bf16, tmp_path):
         plain_load(bf16, quantization_config=moefp8.FP8ExpertsConfig())
 
 
+def test_experts_whose_numbers_have_a_gap_are_not_moved_up(bf16):
+    tensors = read_tensors(bf16)
+    write_tensors(bf16, {n.replace("experts.1.", "experts.99."): t for n, t in tensors.items()})
+    with pytest.raises(ValueError, match=r"experts\.1\.w\d\.weight is missing"):
+        plain_load(bf16, quantization_config=moefp8.FP8ExpertsConfig())
+    with pytest.raises(ValueError, match="experts"):
+        moefp8.from_pretrained(bf16)
+
+
 @pytest.mark.parametrize("word", ["scale", "qscale_weight"])
 def test_a_float_weight_with_a_scale_is_ambiguous_under_any_name(word, bf16):
     name = f"model.layers.0.self_attn.v_proj.{word}"

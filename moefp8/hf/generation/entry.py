@@ -28,7 +28,7 @@ def optimize(model: Model) -> Model:
         raise TypeError(
             f"model must be a transformers model that can generate, got {type(model).__name__}"
         )
-    if not hasattr(inner, "_moefp8_plain_class"):
+    if not hasattr(inner, methods.PLAIN_CLASS):
         plain, own = inner.__class__, getattr(inner.generate, "__func__", None)
         inner.__class__ = _optimized(plain)
         # The subclass would hide the `generate` that keeps expert-parallel ranks in step.
@@ -61,7 +61,7 @@ def _optimized(plain: Any) -> type:
     # transformers looks models up by these names, and writes them into checkpoints.
     names = {key: getattr(plain, key) for key in ("__module__", "__qualname__", "__doc__")}
     members = {"generate": generate, "_apply": apply, "__reduce_ex__": reduce}
-    members |= {"_moefp8_plain_class": plain}
+    members |= {methods.PLAIN_CLASS: plain}
     return type(plain)(plain.__name__, (plain,), names | members)
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from accelerate.utils import clean_state_dict_for_safetensors
 from decoding import WITH_GRAPHS, cache_of, count_launches, errors, forced, prompts, small_model
 from safetensors.torch import load_file, save_model
-from tiny_models import saved_model
+from tiny_models import saved_model, tiny_model
 from tiny_tokenizer import save_tokenizer
 from tokenizers import Tokenizer
 from tokenizers.decoders import Fuse
@@ -340,6 +340,14 @@ def test_the_model_still_pickles_and_saves(launches, tmp_path):
     assert AutoConfig.from_pretrained(tmp_path).architectures == ["Qwen3MoeForCausalLM"]
     loaded = moefp8.from_pretrained(tmp_path, dtype=torch.float32)
     assert_same_logits(forced(loaded, prompts([4]), 3), expected)
+
+
+def test_a_model_whose_experts_are_swapped_afterwards_pickles_too(tmp_path):
+    model = moefp8.optimize(tiny_model("qwen3_moe", num_hidden_layers=1))
+    restored = pickle.loads(pickle.dumps(moefp8.replace_experts(model)))
+    assert type(restored) is type(model)
+    restored.save_pretrained(tmp_path)
+    assert AutoConfig.from_pretrained(tmp_path).quantization_config["quant_method"] == "fp8"
 
 
 def test_on_a_cpu_nothing_changes(monkeypatch):
