@@ -13,8 +13,8 @@ from torch import Tensor
 from moefp8.checkpoint import scales
 from moefp8.checkpoint.formats import refuse
 from moefp8.checkpoint.reader import Checkpoint, Stored
+from moefp8.core.mxfp4 import GROUP_BYTES, NAN
 
-GROUP_BYTES = 16
 _BYTES, _EXPONENTS = ("U8", "I8"), ("U8", "F8_E8M0")
 _BLOCKS, _SCALES = "_blocks", "_scales"
 
@@ -73,7 +73,7 @@ def read(checkpoint: Checkpoint, name: str, scale_name: str, count: int) -> tupl
     exponents = scales.as_e8m0(checkpoint.read(scale_name))
     if exponents is None:
         refuse(f"INT4 or another format whose scales are no powers of two ({scale_name})")
-    if exponents.max() == scales.E8M0_NAN:
+    if exponents.max() == NAN:
         raise ValueError(f"the scale {scale_name} holds the byte 255, which stands for NaN")
     groups = exponents.shape[-1]
     codes = checkpoint.read(name).view(torch.uint8)

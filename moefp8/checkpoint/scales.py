@@ -8,9 +8,9 @@ from torch import Tensor
 
 from moefp8.checkpoint.formats import BLOCK, CHANNEL, TENSOR
 from moefp8.checkpoint.weights import SCALE_SUFFIX, Packing
+from moefp8.core import mxfp4
 from moefp8.core.constants import SCALE_BLOCK, blocks
 
-E8M0_BIAS, E8M0_NAN = 127, 255
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
 # After the weight's whole name, and in place of its last word, "weight".
@@ -36,7 +36,7 @@ def names_of(weight: str, tensors: Container[str]) -> list[str]:
 def decode(name: str, scale: Tensor) -> Tensor:
     """Float32 values, all finite and none negative."""
     if scale.dtype in E8M0_DTYPES:
-        scale = scale.view(torch.uint8).double().sub_(E8M0_BIAS).exp2_()
+        scale = scale.view(torch.uint8).double().sub_(mxfp4.BIAS).exp2_()
     elif not scale.is_floating_point():
         raise ValueError(f"the scale {name} must be floating-point, got {scale.dtype}")
     scale = scale.float()
@@ -50,8 +50,8 @@ def as_e8m0(scale: Tensor) -> Tensor | None:
     if scale.dtype in E8M0_DTYPES:
         return scale.view(torch.uint8)
     mantissa, exponent = torch.frexp(scale.double())
-    byte = exponent + (E8M0_BIAS - 1)
-    exact = (mantissa == 0.5) & (byte >= 0) & (byte < E8M0_NAN)
+    byte = exponent + (mxfp4.BIAS - 1)
+    exact = (mantissa == 0.5) & (byte >= 0) & (byte < mxfp4.NAN)
     return byte.to(torch.uint8) if exact.all() else None
 
 

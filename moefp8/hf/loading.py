@@ -1,6 +1,5 @@
 """`from_pretrained`: moefp8 reads the files, and transformers builds and places the model."""
 
-import copy
 import functools
 import math
 import os
@@ -14,6 +13,7 @@ from moefp8.hf import compat, origin
 from moefp8.hf.parallel import Ranks
 from moefp8.hf.quantizer import FP8ExpertsConfig
 from moefp8.hf.source import Opened, Source, open_model
+from moefp8.hf.source.architecture import float_config
 from moefp8.hf.supplier import Lazy, Supplier
 
 _SHARDING = "moefp8 does not split tensors. Use device_map, or expert_parallel=True"
@@ -115,10 +115,7 @@ def _config(source: Source, options: dict[str, Any]) -> PreTrainedConfig:
     """The config to build the model from. Options that change it are taken out of `options`."""
     given = options.pop("config", None)
     if isinstance(given, PreTrainedConfig):
-        config = copy.deepcopy(given)
-        for part in (config, config.get_text_config()):
-            vars(part).pop("quantization_config", None)
-        return config
+        return float_config(given)
     config, others = (source if given is None else Source(given)).config(**options)
     for taken in options.keys() - others.keys():
         del options[taken]

@@ -19,7 +19,7 @@ from moefp8.core.checks import FP8
 from moefp8.hf import compat, methods, origin
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import Layout, Reading
-from moefp8.hf.source.architecture import build_config, mark_fp8_experts
+from moefp8.hf.source.architecture import build_config, float_config, mark_fp8_experts
 from moefp8.hf.source.files import GENERATION_CONFIG
 
 _NO_EFFECT = ("safe_serialization", "save_function", "save_peft_format", "save_original_format")
@@ -80,9 +80,7 @@ def _generation_settings(model: Any) -> dict[str, Any]:
 
 
 def _plan(model: PreTrainedModel, state: State) -> tuple[Contents, dict[str, Any]]:
-    config = copy.deepcopy(model.config)
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
+    config = float_config(model.config)
     with torch.device("meta"):
         layout = Layout(type(model)(copy.deepcopy(config)))
     _check_state(state, layout)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moefp8.core.experts import Experts, GateFunction
 from moefp8.core.tensors import FP8Tensor
-from moefp8.reference.matmul import gemm, invariant_gemm
+from moefp8.reference.matmul import checked_counts, gemm, invariant_gemm
 from moefp8.reference.quant import quantize
 
 
@@ -36,10 +36,8 @@ def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
 
 def masked_experts(x: FP8Tensor, counts: Tensor, layer: Experts, out: Tensor) -> None:
     """Up to the down GEMM, for x [E, capacity, H]."""
-    product, sizes = invariant_gemm if layer.batch_invariant else gemm, counts.tolist()
-    if not all(0 <= size <= out.shape[1] for size in sizes):
-        raise ValueError(f"counts must be from 0 to x's capacity of {out.shape[1]}, got {sizes}")
-    for e, size in enumerate(sizes):
+    product = invariant_gemm if layer.batch_invariant else gemm
+    for e, size in enumerate(checked_counts(counts, "x", out.shape[1])):
         if size:
             tokens = x.at(e).at(slice(size))
             parts = [product(tokens, w) for w in layer.gate_up.at(e).split(layer.parts, 0)]

@@ -50,13 +50,17 @@ def grouped_gemm(
         start = stop
 
 
+def checked_counts(counts: Tensor, name: str, capacity: int) -> list[int]:
+    sizes = counts.tolist()
+    if not all(0 <= size <= capacity for size in sizes):
+        raise ValueError(f"counts must be from 0 to {name}'s capacity of {capacity}, got {sizes}")
+    return sizes
+
+
 def masked_gemm(
     a: FP8Tensor, b: FP8Tensor, counts: Tensor, out: Tensor, gemm: Product = gemm
 ) -> None:
-    sizes = counts.tolist()
-    if not all(0 <= size <= out.shape[1] for size in sizes):
-        raise ValueError(f"counts must be from 0 to a's capacity of {out.shape[1]}, got {sizes}")
-    for e, size in enumerate(sizes):
+    for e, size in enumerate(checked_counts(counts, "a", out.shape[1])):
         if size:
             out[e, :size] = gemm(a.at(e).at(slice(size)), b.at(e))
 

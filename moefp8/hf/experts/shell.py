@@ -10,12 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 PLAIN = (bool, int, float, str, type(None))
-_MACHINERY = {
-    *vars(nn.Module()),
-    "forward",
-    "_old_forward",
-    "_hf_hook",
-}  # the last are accelerate's
+_MACHINERY = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook"}  # accelerate adds three
 
 
 class Unsupported(Exception):

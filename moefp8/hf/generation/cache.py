@@ -15,6 +15,7 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
+from moefp8.core.constants import round_up
 from moefp8.hf.generation.attention import Span
 from moefp8.hf.generation.obstacles import Obstacle
 
@@ -24,7 +25,7 @@ _SMALLEST = 512
 def capacity_for(tokens: int) -> int:
     """Room for these tokens. Each size costs a capture, and a long cache wastes a fifth at most."""
     stride = max(_SMALLEST, 2 ** (tokens.bit_length() - 3))
-    return -(-tokens // stride) * stride
+    return round_up(tokens, stride)
 
 
 def layout_of(cache: Any) -> tuple[Any, ...]:

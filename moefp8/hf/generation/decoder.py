@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from moefp8.hf.experts.shell import PLAIN
 from moefp8.hf.generation.obstacles import Obstacle, tensors_of
 from moefp8.hf.generation.projections import Joined, lay_side_by_side
 from moefp8.hf.generation.replica import replicate
@@ -19,7 +20,6 @@ from moefp8.hf.routers import replace_routers
 ATTRIBUTE = "_moefp8_decoder"  # of the model
 IDLE_STEPS = 8
 IDLE_SHARE = 1 / 16  # of the GPU's memory, for their caches
-_PLAIN = (bool, int, float, str, type(None))
 # Multimodal models set the last at each prompt, and a step gets its positions without it.
 _NO_SETTINGS = frozenset((*vars(nn.Module()), "rope_deltas"))
 
@@ -134,7 +134,7 @@ def _fingerprint(model: nn.Module) -> list[Any]:
     configs: dict[int, Any] = {}
 
     def mark(value: Any) -> Any:
-        if isinstance(value, _PLAIN):
+        if isinstance(value, PLAIN):
             return value
         if isinstance(value, Tensor):
             return value.data_ptr(), value.dtype, value.shape

@@ -80,8 +80,9 @@ def _form(router: nn.Module, spread: bool, known: Mapping[nn.Module, RouterForm]
     for key, value in vars(router).items():
         if not (isinstance(value, PLAIN) or key.startswith("_") or key in ("config", "forward")):
             raise Unsupported(f"it holds {key}, in which a later change would go unseen")
+    build = _build(router)
     for other, form in reversed(list(known.items())):  # layers are mostly alike
-        if _build(other) == _build(router) and form.describes(router):
+        if _build(other) == build and form.describes(router):
             return form
     with trial_run():
         return Trial(router, roles).form()

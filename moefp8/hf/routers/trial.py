@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moefp8.core.routing import RoutingRule
+from moefp8.core.routing import SCORINGS, RoutingRule
 from moefp8.hf.experts.shell import PLAIN, Unsupported, draw, fill, shell_of, tensors_of
 from moefp8.hf.routers.form import Cast, Logits, Path, Returns, RouterForm, follow
 from moefp8.routing import route
 
 _TOKENS = 512
-_SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 _GUARD = 1e-6  # the most that a router may add to a sum of gates so as not to divide by zero
 
 
@@ -149,7 +148,7 @@ class Trial:
         numbers = [value for value in own.values() if type(value) in (int, float)]
         scales = [own.get("routed_scaling_factor", 1.0), *numbers, 1.0, 1 / top_k]
         given = (True, False) if roles.bias_given else (False,)
-        options = itertools.product(dict.fromkeys(scales), _SCORINGS, (True, False), given)
+        options = itertools.product(dict.fromkeys(scales), SCORINGS, (True, False), given)
         for scale, scoring, normalize, bias_given in options:
             rule = rule._replace(scoring=scoring, normalize=normalize, scale=float(scale))
             parts = roles.bias, bias_given, roles.table, roles.factors

@@ -42,6 +42,14 @@ def without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def float_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy that says nothing of quantisation."""
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
 def mark_fp8_experts(settings: dict[str, Any]) -> None:
     """DeepSeek-V4's config names the experts' type apart from its quantization_config."""
     for section in sections(settings):
