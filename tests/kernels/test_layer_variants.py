@@ -4,12 +4,23 @@ import random
 
 import pytest
 from formulas import assert_layer_close
-from helpers import random_batch, random_experts, same_bits
-from launches import GUARD, check_layer, downs, guard_scratch, random_module
-from variants import GATHERING, forced, name
+from helpers import FLOATS, random_batch, random_experts, same_bits
+from launches import (
+    GUARD,
+    KINDS,
+    check_layer,
+    downs,
+    guard_scratch,
+    random_form,
+    random_module,
+    random_strips,
+)
+from variants import BANDED, GATHERING, LOOP, forced, name
 
 from moefp8 import reference
 from moefp8.kernels import layer
+from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.form import form_of
 
 pytestmark = pytest.mark.gpu
 
@@ -30,6 +41,31 @@ def test_every_variant_gives_the_twins_result_and_the_same_bits(first):
         second = seconds[(len(shapes) * GATHERING.index(first) + i) % len(seconds)]
         choices = forced(first, 6, counted=i % 2 == 0), forced(second, 132, counted=i < 2)
         check_layer(module, batch, choices)
+
+
+@pytest.mark.skipif(LOOP != "hopper", reason="only Hopper's loop has the strip kernels")
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_strips_give_the_twins_result_and_the_grouped_gemms_bits(kind, dtype):
+    rng = random.Random(f"{kind} {dtype}")
+    for _ in range(12):
+        random_strips(rng, kind, dtype)
+
+
+@pytest.mark.parametrize("second", BANDED, ids=name)
+@pytest.mark.parametrize(("blocks", "band_tiles"), [(3, 1), (100, 1), (100, 2), (132, 4)])
+def test_a_sum_beside_the_down_gemm_gives_the_same_bits(second, blocks, band_tiles):
+    rng = random.Random(f"{name(second)} {blocks} {band_tiles}")
+    # Among them: more bands than lanes, two windows of experts, and rows that are not whole lines.
+    shapes = [(300, 1344, 128, 900, 11), (4, 9088, 256, 70, 2), (6, 1000, 384, 300, 3)]
+    for *sizes, tokens, top_k in shapes:
+        module = random_form(rng.choice(KINDS), rng, *sizes)
+        x, ids, gates = random_batch(module, tokens, top_k, skew=1.0)
+        ids[::5, 0] = -1
+        first, _ = heuristics.choose_layer(
+            tokens, top_k, *sizes, 132, form=form_of(module.as_record())
+        )
+        check_layer(module, (x, ids, gates), (first, forced(second, blocks, True, band_tiles)))
 
 
 @pytest.mark.parametrize(("experts", "tokens"), [(8, 1024), (8, 1025), (300, 2500), (3, 70_000)])

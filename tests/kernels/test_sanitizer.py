@@ -5,10 +5,20 @@ import random
 import pytest
 import torch
 from helpers import FLOATS, Guarded, random_batch, random_experts, same_bits
-from launches import check_layer, check_product, downs, operands, random_module
-from variants import GATHERING, PLAIN, forced
+from launches import (
+    KINDS,
+    check_layer,
+    check_product,
+    downs,
+    operands,
+    random_form,
+    random_module,
+    random_strips,
+)
+from variants import BANDED, GATHERING, LOOP, PLAIN, forced
 
 from moefp8 import FP8MoE, Router, quantize, reference
+from moefp8.kernels.tuning import heuristics
 
 pytestmark = pytest.mark.gpu
 
@@ -30,6 +40,18 @@ def test_every_gathering_gemm():
         batch = random_batch(module, 2 * spec.tile_m + 1)
         second = seconds[i % len(seconds)]
         check_layer(module, batch, (forced(spec, 2, True), forced(second, 4, True)))
+
+
+@pytest.mark.skipif(LOOP != "hopper", reason="only Hopper's loop has strips and bands")
+def test_strips_and_bands():
+    rng = random.Random(0)
+    for kind in KINDS:
+        for dtype in FLOATS:
+            random_strips(rng, kind, dtype)
+    for spec in BANDED:
+        module, tokens = random_form("swiglu", rng, 3, 704, 136), 2 * spec.tile_m + 1
+        first, _ = heuristics.choose_layer(tokens, 2, 3, 704, 136, 2)
+        check_layer(module, random_batch(module, tokens), (first, forced(spec, 4, True)))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

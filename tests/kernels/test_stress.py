@@ -1,6 +1,6 @@
 """Random cases across all kernel variants, and many graph replays on a busy card.
 
-With MOEFP8_LONG_TESTS=1 there are 5,000 cases and 100,000 replays.
+With MOEFP8_LONG_TESTS=1 there are 5,500 cases and 100,000 replays.
 """
 
 import os
@@ -8,15 +8,24 @@ import random
 
 import pytest
 import torch
-from helpers import Guarded, random_batch, random_experts, random_routing
-from launches import check_layer, check_product, downs, guard_scratch, operands, random_module
-from variants import GATHERING, PLAIN, forced
+from helpers import FLOATS, Guarded, random_batch, random_experts, random_routing
+from launches import (
+    KINDS,
+    check_layer,
+    check_product,
+    downs,
+    guard_scratch,
+    operands,
+    random_module,
+    random_strips,
+)
+from variants import GATHERING, LAYER_PATHS, LOOP, PLAIN, forced
 
 from moefp8.core import graphs
 
 pytestmark = pytest.mark.gpu
 LONG = os.environ.get("MOEFP8_LONG_TESTS") == "1"
-SHARDS, CASES, REPLAYS = (20, 250, 50_000) if LONG else (1, 200, 2000)
+SHARDS, CASES, REPLAYS = (20, 250, 20_000) if LONG else (1, 200, 2000)
 
 
 def size(rng, most):
@@ -26,7 +35,7 @@ def size(rng, most):
 
 
 def grid(rng, spec):
-    return forced(spec, rng.choice([2, 6, 20, 132]), rng.random() < 0.5)
+    return forced(spec, rng.choice([2, 6, 20, 132]), rng.random() < 0.5, rng.choice([1, 2]))
 
 
 def random_product(rng, spec):
@@ -63,13 +72,18 @@ def test_random_cases_agree_with_the_twin(shard, monkeypatch):
                 random_layer(rng, spec)
         else:
             random_product(rng, spec)
+        if LOOP == "hopper" and case % 10 == 0:
+            with guard_scratch(monkeypatch):
+                random_strips(rng, rng.choice(KINDS), rng.choice(FLOATS))
 
 
-@pytest.mark.parametrize("tokens", [2, 700])
-def test_replays_on_a_busy_card_keep_every_bit_and_no_memory(tokens):
-    module = random_experts(8, 1024, 512, "cuda")
-    x, _, gates = random_batch(module, tokens)
-    routings = torch.stack([random_routing(tokens, 8, 2, "cuda", skew=i % 4)[0] for i in range(31)])
+@pytest.mark.parametrize("case", LAYER_PATHS)
+def test_replays_on_a_busy_card_keep_every_bit_and_no_memory(case):
+    tokens, top_k, experts, hidden, inter = LAYER_PATHS[case]
+    module = random_experts(experts, hidden, inter, "cuda")
+    x, _, gates = random_batch(module, tokens, top_k)
+    routings = [random_routing(tokens, experts, top_k, "cuda", skew=i % 4)[0] for i in range(31)]
+    routings = torch.stack(routings)
     expected = torch.stack([module(x, routing, gates) for routing in routings]).view(torch.int16)
     turn = torch.zeros(1, dtype=torch.int64, device="cuda")
     changed = torch.zeros((), dtype=torch.int64, device="cuda")

@@ -12,6 +12,7 @@ from helpers import (
     ends_of,
     form_options,
     random_activations,
+    random_batch,
     random_experts,
     random_fp4_experts,
     random_weights,
@@ -23,8 +24,12 @@ from variants import DOWN
 from moefp8 import kernels, reference
 from moefp8.core.constants import round_up
 from moefp8.kernels.runtime import memory
+from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning.form import form_of
+from moefp8.kernels.tuning.strip_choice import StripChoice
 
 GUARD = 4096
+KINDS = ["swiglu", "gated", "ungated"]
 
 
 def labels_of(sizes):
@@ -71,16 +76,21 @@ def check_product(layout, a, b, sizes, real, guarded, choice, exact):
 
 def random_module(first, rng, experts, hidden, inter):
     """A layer of about these sizes, of any form whose gate/up GEMM can be this kernel."""
-    kind = first.epilogue.activation or rng.choice(["swiglu", "gated", "ungated"])
+    kind = first.epilogue.activation or rng.choice(KINDS)
     if first.packed:
         hidden, inter = round_up(hidden, 32), round_up(inter, 32)
     elif not first.activates:
         inter = round_up(inter, 128)
+    return random_form(kind, rng, experts, hidden, inter, first.packed, EXTRAS)
+
+
+def random_form(kind, rng, experts, hidden, inter, packed=False, extras=EXTRAS[:2]):
+    """A layer with this kind of activation, and some of these extras."""
     forms = [form for form in ACTIVATIONS.values() if form.gated == (kind == "gated")]
     activation = None if kind == "swiglu" else rng.choice(forms)
-    extras = [e for e in EXTRAS if rng.random() < 0.4 and (activation or e != "gate_up_bias")]
+    extras = [e for e in extras if rng.random() < 0.4 and (activation or e != "gate_up_bias")]
     options = form_options(activation, extras, experts, hidden, inter, "cuda", rng.choice(FLOATS))
-    make = random_fp4_experts if first.packed else random_experts
+    make = random_fp4_experts if packed else random_experts
     return make(experts, hidden, inter, "cuda", **options)
 
 
@@ -94,6 +104,28 @@ def check_layer(module, batch, choices):
     got = kernels.experts(*batch, module.as_record(), choices)
     assert_layer_close(got, reference.experts(*batch, module.as_record()))
     assert same_bits(got, module(*batch)), (module, batch[1].shape, choices)
+
+
+def random_strips(rng, kind, dtype):
+    """A few tokens on the strip kernels, some with no expert, against the grouped GEMMs' bits."""
+    experts = rng.choice([1, 3, 9, 20])
+    hidden, inter = (rng.choice([rng.randint(64, 1300), 128 * rng.randint(1, 9)]) for _ in range(2))
+    module = random_form(kind, rng, experts, hidden, inter)
+    x, ids, gates = random_batch(module, rng.randint(1, 4), rng.randint(1, min(experts, 16)), dtype)
+    ids, gates = ids.to(rng.choice([torch.int32, torch.int64])), gates.to(rng.choice(FLOATS))
+    if rng.random() < 0.5:
+        unknown = rng.choice([-1, experts, 2**32 if ids.dtype == torch.int64 else -7])
+        missing = torch.rand(ids.shape, device="cuda") < rng.choice([0.3, 0.9])
+        ids, gates = ids.masked_fill(missing, unknown), gates.masked_fill(missing, torch.nan)
+    grids = tuple(rng.choice([1, 5, 33, 132]) for _ in range(2))
+    stages = tuple(rng.randint(1, 7) for _ in range(2))
+    prefetch = rng.choice([0, hidden * inter // grids[0] // 16 * 16])
+    choice, record = StripChoice(grids, stages, rng.randint(0, 5), prefetch), module.as_record()
+    got = kernels.experts(x, ids, gates, record, choice)
+    assert_layer_close(got, reference.experts(x, ids, gates, record))
+    sizes = *ids.shape, experts, hidden, inter
+    grouped = heuristics.choose_layer(*sizes, 132, form=form_of(record))
+    assert same_bits(got, kernels.experts(x, ids, gates, record, grouped)), (module, sizes, choice)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from pathlib import Path
 from moefp8.kernels.runtime import cache
 
 ACCESS = re.compile(r"(Read|Write) access at (\w+)[^+\n]*\+0x([0-9a-f]+)")
+STAGED = re.compile("gemm|strip_product")  # the kernels that have loaders
 EXPLAINED = {
     # Asynchronous copies into a stage, and a tile's four words: no epilogue stores that many.
     "Write": re.compile(r"LDGSTS\b|STS\.128\b|STAS\b"),
@@ -53,7 +54,8 @@ def unexplained(log, instructions=instructions):
             len(kinds) >= 2
             and kinds[0] not in kinds[1:]  # a write races with reads, and never with a write
             and all(
-                "gemm" in kernel and EXPLAINED[kind].match(instructions(kernel)[int(address, 16)])
+                STAGED.search(kernel)
+                and EXPLAINED[kind].match(instructions(kernel)[int(address, 16)])
                 for kind, kernel, address in accesses
             )
         )

@@ -13,6 +13,14 @@ from moefp8.kernels.runtime import support
 from moefp8.kernels.tuning.heuristics import Choice
 
 SHARES = ("none", "weights", "activations")
+# Tokens, top_k, experts, hidden and inter that take each way through the layer on an H100.
+LAYER_PATHS = {
+    "strips": (2, 2, 8, 1024, 512),
+    "unfused": (5, 2, 8, 1024, 512),
+    "fused": (700, 2, 8, 1024, 512),
+    "dropped": (64, 8, 128, 2048, 256),
+    "banded": (640, 8, 128, 2048, 256),
+}
 
 
 def _loop_under_test():
@@ -31,15 +39,17 @@ def everything(loop):
         for share in SHARES
         if spec.loop == "hopper"
         and spec.epilogue in (BF16, SWIGLU)
-        and not spec.packed
+        and not (spec.packed or spec.banded)
         and not (spec.gather and share == "activations")
         and (spec.gather or not spec.activates)
     ]
     return list(dict.fromkeys(kernels.all_specs(loop) + shared))
 
 
-GEMMS = [spec for spec in everything(_loop_under_test()) if isinstance(spec, GemmSpec)]
-PLAIN = [spec for spec in GEMMS if not (spec.gather or spec.activates or spec.packed)]
+LOOP = _loop_under_test()
+GEMMS = [spec for spec in everything(LOOP) if isinstance(spec, GemmSpec)]
+PLAIN = [s for s in GEMMS if not (s.gather or s.activates or s.packed or s.banded)]
+BANDED = [spec for spec in GEMMS if spec.banded]
 DOWN = [spec for spec in GEMMS if spec.epilogue == BF16]
 MASKED = [spec for spec in GEMMS if spec.activates and not spec.gather]
 GATHERING = [spec for spec in GEMMS if spec.gather]
@@ -47,14 +57,21 @@ GATHERING = [spec for spec in GEMMS if spec.gather]
 
 def name(spec):
     if not isinstance(spec, GemmSpec):
-        return "-".join([type(spec).__name__, *vars(spec).values()])
+        return "-".join([type(spec).__name__, *filter(None, vars(spec).values())])
     tile = "mxfp4-" * spec.packed + f"{spec.tile_m}x{spec.tile_n}x{spec.depth}-{spec.stages}"
+    tile = "banded-" * spec.banded + tile
     return f"{tile}-{spec.share}-{spec.epilogue.activation or spec.out}" + "-gather" * spec.gather
 
 
-def forced(spec, blocks=132, counted=False):
+def forced(spec, blocks=132, counted=False, band_tiles=1):
     return Choice(
-        spec, blocks - blocks % spec.cluster, counted, streamed=counted, prefetch=1024 * counted
+        spec,
+        blocks - blocks % spec.cluster,
+        counted,
+        streamed=counted,
+        prefetch=1024 * counted,
+        band=spec.banded * band_tiles * spec.tile_n,
+        drops=counted and spec.loop == "hopper",
     )
 
 

@@ -45,6 +45,32 @@ class Problem(NamedTuple):
     sure_count: int = 0
     sure_bytes: int = 0  # of their weights, for each lane of one warp in each block
     id_bytes: int = 0
+    band_shift: int = 0  # a banded kernel's bands have 2 ** this columns
+    progress: Long = 0  # a line for each band, whose first int32 counts the warps that are past it
+
+
+class Strips(NamedTuple):
+    """One of the strip kernels' two products."""
+
+    tokens: int
+    top_k: int
+    experts: int
+    n: int  # columns of one expert's result
+    k: int
+    blocks: int  # for each token
+    stages: int
+    id_bytes: int
+    gate_type: int
+    ids: Long
+    gates: Long
+    source: Long  # the tokens, or the activations: float32 [tokens, top_k, whole scale blocks]
+    source_stride: Long
+    target: Long  # the activations, or the layer's result
+    target_stride: Long
+    lead: int = 0  # stages that are left to load when the next kernel may start
+    next_weights: Long = 0  # that kernel's, to prefetch
+    next_stride: Long = 0
+    next_bytes: int = 0  # of each expert, for each block
 
 
 class Vectors(NamedTuple):
@@ -97,7 +123,8 @@ class Sort(NamedTuple):
     ends: Long  # int32 [experts]
     source: Long  # int32 [slots]: each sorted row's token
     position: Long  # int32 [slots]: each slot's sorted row, or -1
-    counters: Long  # two int32 that are set to zero, for the GEMMs
+    counters: Long  # for the GEMMs: the first int32 of each line is set to zero
+    lines: int
 
 
 class Combine(NamedTuple):
@@ -109,6 +136,15 @@ class Combine(NamedTuple):
     position: Long
     y: Long
     out: Long
+    band: int  # vectors that the down GEMM finishes together, in whole lines
+    progress: Long  # as in its Problem
+    warps: int  # that report there
+    # Scratch that has been read is dropped from L2, so that it is never written to memory.
+    drops: int  # the rows of `y`, which must be whole lines
+    x: Long
+    x_lines: int
+    h: Long
+    h_lines: int
 
 
 class Finish(NamedTuple):

@@ -9,7 +9,6 @@ from moefp8.kernels.config.spec import GemmSpec
 GROUPS = SCALE_BLOCK // MX_GROUP  # scale bytes of one weight row, for each scale block of K
 TABLES = 32  # of FP8 magnitudes, one for each distance below a block's largest scale
 TABLE_BYTES = 8
-RUN = 32  # tokens: a taller tile multiplies, and finishes, only the runs that have any
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,10 @@ class MXFP4Spec(GemmSpec):
     @cached_property
     def swapped(self) -> bool:
         return True
+
+    @property
+    def run(self) -> int:
+        return min(32, self.group_tokens)
 
     @property
     def takes_labels(self) -> bool:

@@ -24,6 +24,7 @@ SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
 SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
 MAX_EXPERTS = 4096  # routing and sorting keep a word for each expert in shared memory
 SMALL_BLOCK = 256  # threads in a block of the kernels around the GEMMs
+LINE = 128  # bytes of L2 that are dropped together
 VECTOR = 8  # values to a thread of those kernels: 16 bytes of BF16
 
 
@@ -59,6 +60,7 @@ class GemmSpec:
     gather: bool = False  # token rows come through a list of indices, not by TMA
     depth: int = 1  # scale blocks of K in one stage
     max_stages: int = 8
+    banded: bool = False  # the layer's down GEMM, a band of columns at a time over all experts
 
     def __post_init__(self) -> None:
         widths = (128,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
@@ -66,6 +68,8 @@ class GemmSpec:
             raise ValueError(f"there is no kernel with the tile of {self}")
         if self.depth > 1 and not self.swapped:
             raise ValueError(f"a wide tile has depth 1, got {self}")
+        if self.banded and (self.epilogue != BF16 or self.cluster > 1):
+            raise ValueError(f"a banded kernel stores BF16 and has no multicast, got {self}")
 
     @cached_property
     def swapped(self) -> bool:
@@ -122,6 +126,11 @@ class GemmSpec:
         """Of a swapped tile, those that one warpgroup takes."""
         return self.tile_m // self.math_groups if self.tile_n == MMA_ROWS else self.tile_m
 
+    @property
+    def run(self) -> int:
+        """Tokens: a swapped tile multiplies, and finishes, only the runs that have any."""
+        return min(16, self.group_tokens) if self.banded else self.group_tokens
+
     # Shared memory: the stages' operands, the epilogue's buffers, then everything small.
 
     @property
@@ -170,6 +179,22 @@ class PortableSpec(GemmSpec):
 
 
 @dataclass(frozen=True)
+class StripSpec:
+    """Half of the layer for a token or two, on Hopper: gate/up, or down and the weighted sum."""
+
+    dtype: Float  # of the layer's tokens and result
+    activation: Activates | None = None
+
+    @property
+    def down(self) -> bool:
+        return self.activation is None
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in ("swiglu", "gated")
+
+
+@dataclass(frozen=True)
 class QuantizeSpec:
     """Quantise rows, and beside that sort the layer's slots."""
 
@@ -202,4 +227,4 @@ class RouteSpec:
     """Top-k routing."""
 
 
-Spec = GemmSpec | QuantizeSpec | ActivateSpec | CountSpec | CombineSpec | RouteSpec
+Spec = GemmSpec | StripSpec | QuantizeSpec | ActivateSpec | CountSpec | CombineSpec | RouteSpec

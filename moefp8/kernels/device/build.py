@@ -18,10 +18,12 @@ from moefp8.kernels.config.spec import (
     QuantizeSpec,
     RouteSpec,
     Spec,
+    StripSpec,
 )
 from moefp8.kernels.device.gemm import blackwell_kernel, kernel
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.moe import activate, combine, normed_combine, quantize, route, sort
+from moefp8.kernels.device.strips import kernel as strip_kernel
 
 _PRODUCT = arguments.Problem, *[arguments.Matrix] * 3
 _ACTIVATION = arguments.Curve, arguments.Vectors
@@ -38,6 +40,8 @@ def _launcher(spec: Spec) -> tuple[Any, ...]:
             return kernel.launch_activating, *_PRODUCT, *_ACTIVATION
         case GemmSpec():
             return kernel.launch, *_PRODUCT
+        case StripSpec():
+            return strip_kernel.launch, arguments.Strips, arguments.Matrix, *_ACTIVATION
         case QuantizeSpec():
             return quantize.launch, arguments.Rows, arguments.Sort, arguments.Routing
         case ActivateSpec():

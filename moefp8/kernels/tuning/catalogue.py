@@ -22,9 +22,10 @@ from moefp8.kernels.config.spec import (
     QuantizeSpec,
     RouteSpec,
     Spec,
+    StripSpec,
 )
 from moefp8.kernels.runtime.launch import FLOAT_NAMES
-from moefp8.kernels.tuning import heuristics, mxfp4_choice
+from moefp8.kernels.tuning import band_choice, heuristics, mxfp4_choice, strip_choice
 from moefp8.kernels.tuning.form import PLAIN, Form, form_of
 
 
@@ -41,6 +42,10 @@ def form_specs(form: Form, inter: int, dtype: torch.dtype, loop: Loop) -> list[S
     else:  # other loops get MXFP4 weights in FP8
         form = form._replace(packed=False)
         specs += heuristics.candidates(form.epilogue, True, loop) + _plain_gemms("bfloat16", loop)
+    if loop == "hopper" and not form.packed and form.finish != "norm":
+        specs += band_choice.TILES
+    if strip_choice.takes(form, loop):
+        specs += [StripSpec(name, form.epilogue.activation), StripSpec(name)]
     if (unfused := heuristics.unfused(inter, loop, form)) and form.epilogue.activation:
         specs += [*unfused, ActivateSpec(form.epilogue.activation)]
     return specs

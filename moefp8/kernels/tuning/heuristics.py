@@ -22,7 +22,7 @@ from moefp8.kernels.config.spec import (
     PortableSpec,
     Share,
 )
-from moefp8.kernels.tuning import blackwell_choice, mxfp4_choice
+from moefp8.kernels.tuning import band_choice, blackwell_choice, mxfp4_choice
 from moefp8.kernels.tuning.costs import COSTS, Costs, Shape, estimate
 from moefp8.kernels.tuning.form import PLAIN, Form
 
@@ -40,6 +40,8 @@ class Choice(NamedTuple):
     counted: bool  # tiles are handed out by a counter, not round robin
     streamed: bool  # each weight is read once
     prefetch: int = 0  # in the layer: bytes of the first token's experts, for each lane of a block
+    band: int = 0  # columns, for a banded Spec: a power of two, and whole tiles
+    drops: bool = False  # for the layer's down GEMM: the weighted sum drops the scratch from L2
 
 
 def narrow(tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool = False) -> GemmSpec:
@@ -147,10 +149,23 @@ def choose_masked(shape: Shape, form: Form, sms: int, loop: Loop = "hopper") -> 
     return _fastest(list(masked_candidates(form, loop)), shape, sms)
 
 
+def _is_streaming(shape: Shape) -> bool:
+    return shape.experts > 1 and shape.active * shape.n * shape.k > LARGE_WEIGHTS
+
+
+def _kept_in_l2(down: Choice, shape: Shape, sms: int, form: Form) -> Choice:
+    """The down GEMM, changed so that its result does not go to memory, where that can be done."""
+    if not _is_streaming(shape) or form.finish == "norm":
+        return down
+    if not form.packed and (bands := band_choice.pick(shape, sms)):
+        return Choice(bands.spec, bands.blocks, True, True, band=bands.columns, drops=True)
+    small = down.streamed and shape.rows * (2 * shape.n + shape.k) < SMALL_RESULT
+    return down._replace(streamed=small, drops=small)
+
+
 def _choose_routed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool, loop: Loop) -> Choice:
     """Routing has hot experts. Where weights come from memory, their tiles must hold them too."""
-    streaming = shape.experts > 1 and shape.active * shape.n * shape.k > LARGE_WEIGHTS
-    mean = shape.height(0)
+    streaming, mean = _is_streaming(shape), shape.height(0)
     least = min(shape.most, mean + 3 * mean**0.5) if streaming else 0
     # In the layer, the sort zeroes the counters, and a tile that starts with more weights at hand
     # gains what a deeper one would from reading longer pieces of rows.
@@ -183,6 +198,8 @@ def choose_layer(
     else:
         first = _choose_routed(shape, form.epilogue, sms, True, loop)
         second = _choose_routed(down, BF16, sms, False, loop)
+    if loop == "hopper":
+        second = _kept_in_l2(second, down, sms, form)
     # Fused tiles are long. With few waves of them, the last leaves memory idle.
     few_rows = shape.height(TALL) <= first.spec.tile_m
     waves = FEW_WAVES * (1 + form.packed) if first.spec.tile_m == NARROW[0] else 0.8
@@ -191,9 +208,8 @@ def choose_layer(
         first = first._replace(spec=next(fitting, first.spec))
     # What memory delivers during the sort, which grows with the slots, and between the GEMMs.
     during_sort = 1024 if shape.rows <= 16 else 2048 if shape.rows <= 128 else 4096
-    between = 1024 * (
-        shape.active >= 4 * top_k
-    )  # with fewer, the stages hold those experts already
+    # With fewer experts, the down GEMM's stages hold those of the first token already.
+    between = 1024 * (shape.active >= 4 * top_k)
     return (
         first._replace(prefetch=during_sort * first.streamed),
         second._replace(prefetch=between * second.streamed),

@@ -20,6 +20,7 @@ from moefp8.kernels.config.spec import (
     CombineSpec,
     GemmSpec,
     PortableSpec,
+    StripSpec,
 )
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
@@ -60,6 +61,8 @@ def test_the_kernel_compiles_cleanly(spec, tmp_path):
         assert ("USETMAXREG" in code) == (spec.tile_m == 128)
         assert "CCTL.IVALL" in code  # before the scheduler reads sizes that it has not waited for
         assert spec.stages >= 3 and spec.shared_bytes <= SHARED_BYTES
+    if isinstance(spec, StripSpec):
+        assert not is_serialised(code)
 
 
 def hopper_only(folder):
@@ -102,6 +105,13 @@ def test_a_read_before_the_wait_follows_an_invalidation(spec, tmp_path):
     """The first instruction that concerns global memory drops L1, which may hold older values."""
     order = re.findall(r"CCTL\.IVALL|\bLDG\b|ACQBULK", machine_code(spec, tmp_path))
     assert order[:2] == ["CCTL.IVALL", "LDG"] and "ACQBULK" in order
+
+
+def test_the_weighted_sum_has_eight_rows_in_flight_and_drops_them_last(tmp_path):
+    code = machine_code(CombineSpec("bfloat16"), tmp_path)
+    order = re.findall(r"LDG\.E\.128|FFMA|STG|RML2", code)
+    steps = [(step, len(list(run))) for step, run in itertools.groupby(order)]
+    assert steps == [("RML2", 1), ("LDG.E.128", 8), ("FFMA", 64), ("STG", 1), ("RML2", 2)]
 
 
 def test_no_warp_releases_a_stage_straight_after_its_wait(tmp_path, monkeypatch):

@@ -20,10 +20,10 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from moefp8 import kernels
-from moefp8.kernels.config.spec import ACTIVATIONS, CombineSpec, CountSpec, GemmSpec
+from moefp8.kernels.config.spec import ACTIVATIONS, CombineSpec, CountSpec, GemmSpec, StripSpec
 from moefp8.kernels.runtime import cache, toolchain
 from moefp8.kernels.runtime.toolchain import Compiler
-from moefp8.kernels.tuning import catalogue, heuristics
+from moefp8.kernels.tuning import catalogue, heuristics, strip_choice
 from moefp8.kernels.tuning.form import Form
 from moefp8.kernels.tuning.heuristics import Shape
 
@@ -239,6 +239,8 @@ def test_no_token_count_needs_a_kernel_that_precompile_left_out(
     listed = catalogue.form_specs(form, inter, torch.bfloat16, loop)
     for choice in heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms, loop, form):
         assert choice.spec in listed and choice.blocks % choice.spec.cluster == 0
+    if strip_choice.choose(tokens, top_k, experts, hidden, inter, sms, loop, form):
+        assert {StripSpec("bfloat16", form.epilogue.activation), StripSpec("bfloat16")} <= {*listed}
     shape = Shape(experts, tokens, tokens, inter, hidden)
     for choose in (heuristics.choose, heuristics.choose_labelled):
         assert choose(shape, "float16", sms, loop=loop).spec in kernels.linear_specs(

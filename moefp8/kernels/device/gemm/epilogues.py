@@ -14,7 +14,7 @@ from moefp8.kernels.config.spec import MMA_ROWS, SLAB_BYTES, SLABS, WARP, WARPGR
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.loaders import group_of
 from moefp8.kernels.device.gemm.pipeline import Tile
-from moefp8.kernels.device.isa import activation, e2m1, numerics, ptx
+from moefp8.kernels.device.isa import activation, e2m1, mma, numerics, ptx
 from moefp8.kernels.device.isa.numerics import SIZE, across_lanes, larger, largest_magnitude
 
 SLAB_ROWS = 16
@@ -44,7 +44,7 @@ def _sync_math_warps() -> None:
 
 
 def _in_slab(slab: Int32, row: Int32, chunk: Any) -> Int32:
-    return slab + pipeline.swizzled(row, chunk)
+    return slab + mma.swizzled(row, chunk)
 
 
 @cute.jit
@@ -74,11 +74,13 @@ def wide_store(
                 with cute.arch.elect_one():
                     for i in cutlass.range_constexpr(batch):
                         at = (column + i * columns, row, group)
-                        ptx.tma_store(out.slab_map, at, slabs + i * SLAB_BYTES)
+                        ptx.tma_store(out.slab_map, at, slabs + i * SLAB_BYTES, spec.banded)
             elif lane < rows:
                 for i in cutlass.range_constexpr(batch):
                     at = (column + i * columns, row + lane, group)
-                    ptx.tma_store(out.row_map, at, slabs + i * SLAB_BYTES + lane * SLAB_WIDTH)
+                    ptx.tma_store(
+                        out.row_map, at, slabs + i * SLAB_BYTES + lane * SLAB_WIDTH, spec.banded
+                    )
             cute.arch.cp_async_bulk_commit_group()
 
 
@@ -251,7 +253,7 @@ def swapped_store(
             column, step = first + across, i // per_pass * MMA_ROWS
             address = start + (tile.row + row + down) * out.matrix.row_stride + Int64(column) * size
             inside = (row + down < tile.rows) & (column + step < problem.n)
-            ptx.store(address + step * size, *words, where=inside)
+            ptx.store(address + step * size, *words, where=inside, keep=spec.banded)
 
 
 def _along_rows(values: list[Float32], dtype: str) -> list[Int32]:

@@ -20,11 +20,11 @@ from moefp8.kernels.device.gemm import (
 from moefp8.kernels.device.gemm.epilogues import SLAB_ROWS, SLAB_WIDTH, Output
 from moefp8.kernels.device.gemm.loaders import token_width
 from moefp8.kernels.device.isa import e2m1, ptx
+from moefp8.kernels.device.isa.maps import tensor_map
 from moefp8.kernels.device.isa.numerics import SIZE
 
 Map: TypeAlias = GridConstant[tma.TensorMap]
 PREFETCH_WARPS = 8  # that prefetch a short GEMM's first lines; more delay its loads
-_BY_SIZE = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 
 
 @cute.kernel
@@ -116,38 +116,17 @@ def _sync_cluster(spec: GemmSpec) -> None:
         cute.arch.cluster_wait()
 
 
-def _tensor_map(
-    address: Any,
-    size: int,
-    shape: list,
-    strides: list,
-    box: tuple,
-    swizzle: bool = True,
-    promotion: int = 256,
-) -> Any:
-    """Axes run from the contiguous one outward."""
-    return tma.create_tensor_map_tiled(
-        address,
-        _BY_SIZE[size],
-        [Int64(extent) for extent in shape],
-        [stride // 16 for stride in strides],
-        box,
-        swizzle=tma.TensorMapSwizzle.s128b if swizzle else tma.TensorMapSwizzle.none,
-        l2_promotion=tma.TensorMapL2Promotion[f"l2_{promotion}b"],
-    )
-
-
 def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[Any]:
     """For a, b, a slab of the result and a row of it. One that goes unused repeats b's."""
     groups = select_(problem.layout == MASKED, problem.experts, Int32(1))
     box = weight_loader.weight_box(spec)
     shape = [problem.k // 2 if spec.packed else problem.k, problem.n, box[2], problem.experts]
     strides = [b.row_stride, b.row_stride * problem.n, b.group_stride]
-    maps = [_tensor_map(b.address, 1, shape, strides, box, swizzle=not spec.packed)] * 4
+    maps = [tensor_map(b.address, 1, shape, strides, box, swizzle=not spec.packed)] * 4
     if spec.packed:  # the scales are column-major
         shape = [problem.n, box[2], problem.k // MX_GROUP, problem.experts]
         strides = [Int64(problem.n), b.scale_block_stride, b.scale_group_stride]
-        maps[2] = _tensor_map(
+        maps[2] = tensor_map(
             b.scales, 1, shape, strides, weight_loader.scale_box(spec), swizzle=False, promotion=128
         )
     if not spec.gather:
@@ -155,12 +134,12 @@ def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[
             [token_width(spec, problem), problem.m, groups],
             [a.row_stride, a.group_stride],
         )
-        maps[0] = _tensor_map(a.address, 1, shape, strides, token_loader.token_box(spec))
+        maps[0] = tensor_map(a.address, 1, shape, strides, token_loader.token_box(spec))
     if not (spec.swapped or spec.activates):
         shape, strides = [problem.n, problem.m, groups], [out.row_stride, out.group_stride]
         size = SIZE[spec.out]
         for i, rows in ((2, SLAB_ROWS), (3, 1)):
-            maps[i] = _tensor_map(out.address, size, shape, strides, (SLAB_WIDTH // size, rows, 1))
+            maps[i] = tensor_map(out.address, size, shape, strides, (SLAB_WIDTH // size, rows, 1))
     return maps
 
 

@@ -13,8 +13,9 @@ from moefp8.core.constants import SCALE_BLOCK, ceil_div, round_up
 from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.config.protocol import LOOKAHEAD
 from moefp8.kernels.config.spec import GemmSpec
-from moefp8.kernels.device.gemm.pipeline import CHUNK, CHUNKS, Tile, swizzled
+from moefp8.kernels.device.gemm.pipeline import Tile
 from moefp8.kernels.device.isa import ptx
+from moefp8.kernels.device.isa.mma import CHUNK, CHUNKS, swizzled
 
 
 def steps(spec: GemmSpec, problem: Any) -> Int32:

@@ -16,9 +16,8 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.config.arguments import Problem
-from moefp8.kernels.config.mxfp4_spec import RUN
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
-from moefp8.kernels.device.gemm import epilogues, mxfp4, pipeline, portable
+from moefp8.kernels.device.gemm import bands, epilogues, mxfp4, pipeline, portable
 from moefp8.kernels.device.gemm.epilogues import Output, Part
 from moefp8.kernels.device.gemm.loaders import steps
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
@@ -33,22 +32,22 @@ ROW = SCALE_BLOCK // 16  # one operand row, in a descriptor's units
 @cute.jit
 def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int32) -> None:
     group = warp // 4
-    index, phase = Int32(0), Int32(0)
+    index, phase, passed = Int32(0), Int32(0), Int32(0)
     tile = pipeline.next_tile(spec, index, phase)
     while tile.expert >= 0:
         epilogues.prefetch_bias(spec, out, tile)
         if cutlass.const_expr(spec.swapped):
             part = _swapped_part(spec, warp)
-            index, phase = _swapped_tile(spec, problem, out, tile, part, index, phase)
+            index, phase = _swapped_tile(spec, problem, out, tile, part, index, phase, passed)
         elif tile.rows > MMA_ROWS:
             # Each warpgroup takes 64 tokens through all the passes.
             part = Part(group * MMA_ROWS + warp % 4 * 16, Int32(0), warp)
             passes = spec.tile_n // PASS
-            index, phase = _wide_tile(spec, problem, out, tile, part, passes, index, phase)
+            index, phase = _wide_tile(spec, problem, out, tile, part, passes, index, phase, passed)
         elif (tile.rows > 0) & (group < spec.tile_n // PASS):
             # An expert's short last tile: each takes the same 64 tokens through one pass.
             part = Part(warp % 4 * 16, group, warp)
-            index, phase = _wide_tile(spec, problem, out, tile, part, 1, index, phase)
+            index, phase = _wide_tile(spec, problem, out, tile, part, 1, index, phase, passed)
         else:
             for _step in cutlass.range(steps(spec, problem), unroll=1):
                 stage = pipeline.stage(spec, index)
@@ -58,7 +57,10 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int
                 cute.arch.sync_warp()
                 pipeline.release(spec, stage)
                 index, phase = pipeline.advance(spec, index, phase)
+            bands.report(spec, problem, passed, tile)
+        passed = bands.band_of(spec, problem, tile)
         tile = pipeline.next_tile(spec, index, phase)
+    bands.report(spec, problem, passed, tile)
     if cutlass.const_expr(not spec.swapped):
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores
 
@@ -73,6 +75,7 @@ def _wide_tile(
     passes: Constexpr[int],
     index: Int32,
     phase: Int32,
+    passed: Int32,
 ) -> tuple[Int32, Int32]:
     accumulator = cute.make_rmem_tensor(passes * PASS // 2, Float32)
     accumulator.fill(0.0)
@@ -82,6 +85,7 @@ def _wide_tile(
     for _step in cutlass.range(steps(spec, problem), unroll=4 if passes == 2 else 1):
         _wide_step(spec, accumulator, scratch, _moved(spec, first, index), phase)
         index, phase = pipeline.advance(spec, index, phase)
+    bands.report(spec, problem, passed, tile)
     if cutlass.const_expr(spec.activates):
         epilogues.wide_activation(spec, out, tile, part, values_of(accumulator))
     else:
@@ -150,12 +154,14 @@ def _swapped_tile(
     part: Part,
     index: Int32,
     phase: Int32,
+    passed: Int32,
 ) -> tuple[Int32, Int32]:
     """Weights take the MMA's 64 rows, in one or two passes, and tokens take its columns."""
     accumulator = cute.make_rmem_tensor(spec.passes * spec.group_tokens // 2, Float32)
     accumulator.fill(0.0)
-    run = min(RUN, spec.group_tokens) if spec.packed else spec.group_tokens
+    run = spec.run
     index, phase = _swapped_steps(spec, problem, accumulator, tile, part, index, phase, run)
+    bands.report(spec, problem, passed, tile)
     for first in cutlass.range_constexpr(0, spec.group_tokens, run):
         if first == 0 or tile.rows > first:
             _finish_run(spec, problem, out, tile, part, values_of(accumulator), first, run)
@@ -183,12 +189,12 @@ def _swapped_steps(
             elif cutlass.const_expr(spec.packed):
                 mxfp4.step(spec, accumulator, tops, part, stage, phase, width)
             else:
-                _swapped_step(spec, accumulator, part, stage, phase)
+                _swapped_step(spec, accumulator, part, stage, phase, width)
             index, phase = pipeline.advance(spec, index, phase)
         if cutlass.const_expr(spec.packed):
             mxfp4.finish(spec, accumulator, tops, width)
     elif cutlass.const_expr(width < spec.group_tokens):
-        wider = width + RUN
+        wider = width + spec.run
         index, phase = _swapped_steps(spec, problem, accumulator, tile, part, index, phase, wider)
     return index, phase
 
@@ -220,17 +226,19 @@ def _swapped_part(spec: GemmSpec, warp: Int32) -> Part:
     return Part(Int32(0), warp // 4 * spec.passes, warp)
 
 
-def _swapped_step(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, phase: Int32) -> None:
-    size = spec.group_tokens // 2
+def _swapped_step(
+    spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, phase: Int32, width: int
+) -> None:
+    size = width // 2
     weights = mma.descriptor(stage.weights) + part.first_pass * MMA_ROWS * ROW
     tokens = mma.descriptor(stage.tokens) + part.row * ROW
-    work = [(d, p) for d in range(spec.depth) for p in range(cute.size(accumulator) // size)]
+    work = [(d, p) for d in range(spec.depth) for p in range(spec.passes)]
     operands = [
         (weights + (d * spec.tile_n + p * MMA_ROWS) * ROW, tokens + d * spec.tile_m * ROW)
         for d, p in work
     ]
     ptx.wait(stage.full, phase)
-    products = mma.start_products(operands, spec.group_tokens)
+    products = mma.start_products(operands, width)
     own = stage.token_scales + part.row * 4 + cute.arch.lane_idx() % 4 * 8
     token_scales = [
         [ptx.load(own + (d * spec.tile_m + row) * 4, Float32, 2) for row in range(0, 2 * size, 8)]
@@ -242,5 +250,5 @@ def _swapped_step(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, ph
     for j, (d, p) in enumerate(work):
         for i in range(size):
             scale = times(token_scales[d][i // 4][i % 2], weight_scales[j])
-            at = p * size + i
+            at = p * spec.group_tokens // 2 + i
             accumulator[at] = fma(products[j * size + i], scale, accumulator[at])

@@ -17,9 +17,6 @@ from moefp8.kernels.config.protocol import arrivals
 from moefp8.kernels.config.spec import GemmSpec
 from moefp8.kernels.device.isa import ptx
 
-CHUNK = 16  # bytes that one thread copies at a time; also the unit of the swizzle
-CHUNKS = SCALE_BLOCK // CHUNK
-
 
 class Tile(NamedTuple):
     expert: Int32  # negative once there are no more tiles
@@ -74,11 +71,6 @@ def stage(spec: GemmSpec, index: Any) -> Stage:
 def scale_bytes(spec: GemmSpec, own: Stage) -> Int32:
     """Those of MXFP4 weights, whose rows have 64 bytes and are not swizzled."""
     return own.tokens + spec.depth * spec.tile_m * SCALE_BLOCK
-
-
-def swizzled(row: Any, chunk: Any) -> Int32:
-    """Where a chunk lies in rows of 128 bytes that TMA writes or reads."""
-    return row * SCALE_BLOCK + (chunk ^ (row & 7)) * CHUNK
 
 
 def weight_scale(spec: GemmSpec, read: Stage, first_pass: Int32, d: int, p: int) -> Float32:

@@ -12,8 +12,9 @@ from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.epilogues import Part
-from moefp8.kernels.device.gemm.pipeline import Stage, swizzled
+from moefp8.kernels.device.gemm.pipeline import Stage
 from moefp8.kernels.device.isa import mma, ptx
+from moefp8.kernels.device.isa.mma import swizzled
 from moefp8.kernels.device.isa.numerics import fma, times
 
 RUN = 32  # tokens that are multiplied, or skipped, together

@@ -52,10 +52,12 @@ def _post_tiles(spec: Constexpr[GemmSpec], problem: Problem) -> None:
     elif problem.early != 0:
         ptx.see_finished_kernels()  # the sizes come from the sort
     item = cute.arch.block_idx()[0] // spec.cluster
-    if (problem.layout == DENSE) | (problem.layout == LABELLED):
+    if cutlass.const_expr(spec.banded):
+        _walk_bands(spec, problem, item)
+    elif (problem.layout == DENSE) | (problem.layout == LABELLED):
         _walk_rows(spec, problem, item)
     else:
-        _walk_experts(spec, problem, item)
+        _walk_experts(spec, problem, Int32(0), item, Int32(0), Int32(0))
     pipeline.post(spec, Tile(Int32(-1), Int32(0), Int32(0), Int32(0), Int32(0)))
 
 
@@ -74,10 +76,25 @@ def _walk_rows(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> None
 
 
 @cute.jit
-def _walk_experts(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> None:
+def _walk_bands(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> None:
+    """Each band is a GEMM of its own over all experts, whose items follow the band's before it."""
+    passed, phase, width = Int32(0), Int32(0), Int32(1) << problem.band_shift
+    for first in cutlass.range(0, problem.n, width, unroll=1):
+        band = _narrowed(problem, cutlass.min(width, problem.n - first))
+        item, passed, phase = _walk_experts(spec, band, first, item, passed, phase)
+
+
+@cute.jit
+def _walk_experts(
+    spec: Constexpr[GemmSpec],
+    problem: Problem,
+    first_column: Int32,
+    item: Int32,
+    passed: Int32,
+    phase: Int32,
+) -> tuple[Int32, Int32, Int32]:
     """Items only rise, so the warp slides a window over the experts, and searches it twice."""
-    lane = cute.arch.lane_idx()
-    phase, window, passed = Int32(0), Int32(0), Int32(0)
+    lane, window = cute.arch.lane_idx(), Int32(0)
     while window < problem.experts:
         own = Int32(0)
         for i in cutlass.range_constexpr(EXPERTS_PER_LANE):
@@ -86,6 +103,8 @@ def _walk_experts(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> N
         lane_end = passed + running_sum(own)
         passed = cute.arch.shuffle_sync(lane_end, WARP - 1)
         while item < passed:
+            # A banded GEMM has short tiles, so the next ticket travels during the search.
+            early = _ticket(problem) if cutlass.const_expr(spec.banded) else None
             owner = count_lanes(lane_end <= item)
             rest = item - cute.arch.shuffle_sync(lane_end - own, owner)
             first_expert = window + owner * EXPERTS_PER_LANE
@@ -97,9 +116,18 @@ def _walk_experts(spec: Constexpr[GemmSpec], problem: Problem, item: Int32) -> N
             rows = cute.arch.shuffle_sync(rows, which)
             rest -= cute.arch.shuffle_sync(end - count, which)
             tile = _tile(spec, problem, first_expert + which, start, rows, rest)
-            phase = _hand_over(spec, tile, phase)
-            item = _next_item(spec, problem, item)
+            phase = _hand_over(spec, _moved(tile, first_column), phase)
+            item = _next_item(spec, problem, item, early)
         window += WARP * EXPERTS_PER_LANE
+    return item, passed, phase
+
+
+def _narrowed(problem: Any, n: Int32) -> Any:
+    return problem._replace(n=n)
+
+
+def _moved(tile: Tile, columns: Int32) -> Tile:
+    return tile._replace(column=tile.column + columns)
 
 
 def _span(problem: Any, expert: Int32) -> tuple[Int32, Int32]:
@@ -149,9 +177,13 @@ def _hand_over(spec: GemmSpec, tile: Tile, phase: Int32) -> Int32:
     return phase ^ 1
 
 
-def _next_item(spec: GemmSpec, problem: Any, item: Int32) -> Int32:
-    counted = problem.counter != 0
-    ticket = ptx.fetch_and_increment(problem.counter, counted & (cute.arch.lane_idx() == 0))
+def _ticket(problem: Any) -> Int32:
+    draws = (problem.counter != 0) & (cute.arch.lane_idx() == 0)
+    return ptx.fetch_and_increment(problem.counter, draws)
+
+
+def _next_item(spec: GemmSpec, problem: Any, item: Int32, ticket: Any = None) -> Int32:
+    counted, ticket = problem.counter != 0, _ticket(problem) if ticket is None else ticket
     return (
         select_(counted, cute.arch.shuffle_sync(ticket, 0), item) + problem.blocks // spec.cluster
     )

@@ -20,8 +20,9 @@ from moefp8.kernels.device.gemm.loaders import (
     when_to_ask,
     within_k,
 )
-from moefp8.kernels.device.gemm.pipeline import CHUNK, CHUNKS, Stage, Tile
+from moefp8.kernels.device.gemm.pipeline import Stage, Tile
 from moefp8.kernels.device.isa import ptx
+from moefp8.kernels.device.isa.mma import CHUNK, CHUNKS
 
 TOKEN_THREADS = TOKEN_WARPS * WARP
 

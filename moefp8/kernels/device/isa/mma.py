@@ -1,13 +1,22 @@
 """The tensor cores' instructions: `mma.sync` for any GPU with FP8, and Hopper's WGMMA."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from cutlass import Float32, Int32
 
+from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.device.isa.ptx import asm, registers
 
+CHUNK = 16  # bytes that one thread copies at a time; also the unit of the swizzle
+CHUNKS = SCALE_BLOCK // CHUNK
 MMA_DEPTH = 32  # FP8 values along K in one instruction
 _SWIZZLED_ROWS = 0x40000040  # a descriptor's high word: 128-byte swizzle, 1024 bytes to 8 rows
+
+
+def swizzled(row: Any, chunk: Any) -> Int32:
+    """Where a chunk lies in rows of 128 bytes that TMA writes or reads."""
+    return row * SCALE_BLOCK + (chunk ^ (row & 7)) * CHUNK
 
 
 def load_matrices(address: Int32, skip: int) -> list[Int32]:

@@ -71,6 +71,17 @@ def to_fp8(low: Float32, high: Float32, inverse: Float32) -> Int32:
     return asm(text, times(low, inverse), times(high, inverse), outputs=[Int32], pure=True)
 
 
+def quantized(values: Sequence[Float32], left: Int32) -> tuple[list[Int32], Float32]:
+    """A half warp's scale block: this thread's two words, and the scale.
+
+    Values beyond `left` become zeros, which pad the row.
+    """
+    values = [select_(i < left, value, Float32(0)) for i, value in enumerate(values)]
+    scale, inverse = scale_and_inverse(across_lanes(largest_magnitude(values), larger, 1, 2, 4, 8))
+    pairs = [to_fp8(values[i], values[i + 1], inverse) for i in range(0, VECTOR, 2)]
+    return [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)], scale
+
+
 def pack(values: Sequence[Float32], dtype: str) -> list[Any]:
     """The words that hold these values in memory."""
     if dtype == "float32":

@@ -10,7 +10,8 @@ from cutlass._mlir.dialects import llvm
 ARCH: ContextVar[str] = ContextVar("ARCH")  # that is being compiled for
 PATIENCE: ContextVar[int | None] = ContextVar("PATIENCE", default=None)  # of a wait, in nanoseconds
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
-EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2 policies
+# L2 policies
+EVICT_NORMAL, EVICT_FIRST, EVICT_LAST = 0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000
 
 
 def _operand(value: Any) -> Any:
@@ -79,8 +80,14 @@ def load_byte(address: Int32) -> Int32:
     return asm("ld.shared.u8 $0, [$1];", address, outputs=[Int32])
 
 
-def store(address: Any, *words: Any, where: Any = None) -> None:
-    text = f"st.{_access(address, len(words))} [$0], {registers(1, len(words))};"
+def _hint(keep: bool) -> tuple[str, str]:
+    """The modifier and the last operand of a store whose line L2 should evict last."""
+    return (".L2::cache_hint", f", {EVICT_LAST}") if keep else ("", "")
+
+
+def store(address: Any, *words: Any, where: Any = None, keep: bool = False) -> None:
+    hint, policy = _hint(keep)
+    text = f"st{hint}.{_access(address, len(words))} [$0], {registers(1, len(words))}{policy};"
     asm(text, address, *words, where=where)
 
 
@@ -152,6 +159,23 @@ def see_finished_kernels() -> None:
 def start_next_kernel() -> None:
     if not is_ada():
         cute.arch.griddepcontrol_launch_dependents()
+
+
+def announce(counter: Int64) -> None:
+    """Add one, after all that this thread has written or has seen written."""
+    asm("red.release.gpu.global.add.s32 [$0], 1;", counter)
+
+
+def wait_for_count(counter: Int64, count: Int32) -> None:
+    """Until that many have announced themselves."""
+    look = "ld.relaxed.gpu.global.b32 now, [$0]; setp.lt.s32 short, now, $1;"
+    loop = f"AGAIN: {look} @short nanosleep.u32 400; @short bra AGAIN;"
+    asm(f"{{ .reg .b32 now; .reg .pred short; {loop} fence.acquire.gpu; }}", counter, count)
+
+
+def discard(line: Int64, where: Any = None) -> None:
+    """Drop 128 bytes from L2, and do not write them back. Their contents are then undefined."""
+    asm("discard.global.L2 [$0], 128;", line, where=where)
 
 
 # Barriers in shared memory
@@ -262,9 +286,10 @@ def tma_load(
     asm(text, target, barrier, tensor_map, policy, *at)
 
 
-def tma_store(tensor_map: Int64, at: Sequence[Any], source: Int32) -> None:
-    instruction = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
-    asm(f"{instruction} [$0, {registers(2, len(at))}], [$1];", tensor_map, source, *at)
+def tma_store(tensor_map: Int64, at: Sequence[Any], source: Int32, keep: bool) -> None:
+    hint, policy = _hint(keep)
+    instruction = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group{hint}"
+    asm(f"{instruction} [$0, {registers(2, len(at))}], [$1]{policy};", tensor_map, source, *at)
 
 
 def store_matrices(address: Int32, words: Sequence[Int32]) -> None:

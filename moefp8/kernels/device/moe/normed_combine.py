@@ -37,7 +37,7 @@ def normed_combine(
             factor = ptx.load(factors + k * 4, Float32)
             for i in cutlass.range_constexpr(VECTOR):
                 total[i] = fma(values[i], factor, total[i])
-        store(spec, job, token * job.vectors + vector, token, total)
+        store(spec, job, token, vector, total)
 
 
 def _row(

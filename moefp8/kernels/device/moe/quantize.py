@@ -56,13 +56,8 @@ def place(rows: Any, unit: Int32) -> tuple[Int32, Int32]:
 def store_quantized(
     rows: Any, row: Int32, column: Int32, left: Int32, exists: Any, values: list[Float32]
 ) -> None:
-    """For a half warp. Values beyond `left` become zeros, which pad the row."""
-    values = [select_(i < left, value, Float32(0)) for i, value in enumerate(values)]
-    magnitude = numerics.largest_magnitude(values)
-    magnitude = numerics.across_lanes(magnitude, numerics.larger, 1, 2, 4, 8)
-    scale, inverse = numerics.scale_and_inverse(magnitude)
-    pairs = [numerics.to_fp8(values[i], values[i + 1], inverse) for i in range(0, VECTOR, 2)]
-    data = [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)]
+    """For a half warp."""
+    data, scale = numerics.quantized(values, left)
     own, start = (
         cute.arch.thread_idx()[0] % LANES * VECTOR,
         rows.data + row * rows.data_stride + column,

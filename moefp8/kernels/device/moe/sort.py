@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, cute, select_
 
 from moefp8.kernels.config.arguments import Sort
-from moefp8.kernels.config.spec import MAX_EXPERTS, SMALL_BLOCK, WARP, CountSpec
+from moefp8.kernels.config.spec import LINE, MAX_EXPERTS, SMALL_BLOCK, WARP, CountSpec
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.numerics import quotient, running_sum
 
@@ -78,7 +78,7 @@ def _sum_before(value: Int32) -> tuple[Int32, Int32]:
 @cute.jit
 def sort_slice(order: Sort, block: Int32) -> None:
     thread = cute.arch.thread_idx()[0]
-    ptx.store(order.counters, 0, 0, where=(block == 0) & (thread == 0))
+    ptx.store(order.counters + thread * LINE, 0, where=(block == 0) & (thread < order.lines))
     if order.slices == 1:
         _count_slice(order, block)
     placed = Int32(0)

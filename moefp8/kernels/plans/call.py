@@ -1,0 +1,33 @@
+"""What every plan is given."""
+
+from typing import NamedTuple
+
+import torch
+
+from moefp8.kernels.config.arguments import Matrix, Routing
+from moefp8.kernels.extras import Extras
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    top_k: int
+    experts: int
+    hidden: int
+    inter: int
+
+
+class Call(NamedTuple):
+    """Where one call's tensors are."""
+
+    x: int
+    x_stride: int
+    ids: int
+    id_bytes: int
+    gates: int
+    gate_type: torch.dtype
+    gate_up: Matrix
+    down: Matrix
+    scratch: int
+    out: int
+    routing: Routing
+    extras: Extras

@@ -1,0 +1,66 @@
+"""The layer for a few tokens, in two launches: gate/up, and down with the weighted sum."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from moefp8.core.constants import SCALE_BLOCK, round_up
+from moefp8.kernels.config.arguments import Strips
+from moefp8.kernels.config.spec import VECTOR, Float, RouteSpec, Spec, StripSpec
+from moefp8.kernels.plans.call import Call, Sizes
+from moefp8.kernels.runtime import launch
+from moefp8.kernels.tuning.form import Form
+from moefp8.kernels.tuning.strip_choice import StripChoice
+
+
+@dataclass(frozen=True, eq=False)
+class StripPlan:
+    sizes: Sizes
+    form: Form
+    dtype: Float
+    choice: StripChoice
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The activations, in float32."""
+        return 4 * self.sizes.tokens * self.sizes.top_k * round_up(self.sizes.inter, SCALE_BLOCK)
+
+    def steps(self, call: Call) -> Iterator[tuple[Spec, tuple]]:
+        """The launches, in order: each is a Spec and its arguments."""
+        (tokens, top_k, experts, hidden, inter), choice = self.sizes, self.choice
+        extras, h_row = call.extras, self.scratch_bytes // tokens
+        if call.routing.tokens:
+            yield RouteSpec(), (call.routing,)
+        first = Strips(
+            tokens=tokens,
+            top_k=top_k,
+            experts=experts,
+            n=inter,
+            k=hidden,
+            blocks=choice.blocks[0],
+            stages=choice.stages[0],
+            id_bytes=call.id_bytes,
+            gate_type=launch.FLOAT_CODES[call.gate_type],
+            ids=call.ids,
+            gates=call.gates,
+            source=call.x,
+            source_stride=call.x_stride,
+            target=call.scratch,
+            target_stride=h_row,
+            lead=choice.lead,
+            next_weights=call.down.address,
+            next_stride=call.down.group_stride,
+            next_bytes=choice.prefetch,
+        )
+        spec = StripSpec(self.dtype, self.form.epilogue.activation)
+        yield spec, (first, call.gate_up, extras.curve, extras.gate_up_bias)
+        second = first._replace(
+            n=hidden,
+            k=inter,
+            blocks=choice.blocks[1],
+            stages=choice.stages[1],
+            source=call.scratch,
+            source_stride=h_row,
+            target=call.out,
+            target_stride=round_up(hidden, VECTOR) * (4 if self.dtype == "float32" else 2),
+        )
+        yield StripSpec(self.dtype), (second, call.down, extras.curve, extras.down_bias)

@@ -1,0 +1,57 @@
+"""Keeping the experts' results in L2, between the down GEMM and the weighted sum.
+
+While weights stream through L2, a small result stays there by itself. A larger one can be made a
+band of columns at a time, and summed on the multiprocessors that the GEMM leaves free. That pays
+while each weight is read once and L2 holds a band or two beside the activations, which every band
+reads again. Past these limits the sum falls behind, and the layer is slower than with no bands.
+"""
+
+from typing import NamedTuple
+
+from moefp8.core.constants import round_up
+from moefp8.kernels.config.spec import LINE, SMALL_BLOCK, GemmSpec
+from moefp8.kernels.tuning.costs import Shape
+
+WHOLE = 17.5e6  # bytes of the result that need no bands
+BAND = 6.5e6  # bytes in a band, if it can be that narrow
+MOST_SLOTS = 2**14
+MOST_ACTIVATIONS = 9e6  # bytes
+MOST_RESULT = 0.5  # bytes, for each byte of the weights
+SHALLOW = 384  # channels, up to which a tile is so short that it must be wide
+
+LOW, LOW_WIDE, MIDDLE, TALL = TILES = (
+    GemmSpec(32, 128, depth=2, banded=True),
+    GemmSpec(32, 256, banded=True),
+    GemmSpec(64, 128, depth=2, banded=True),
+    GemmSpec(128, 256, banded=True),
+)
+
+
+class Bands(NamedTuple):
+    spec: GemmSpec
+    blocks: int
+    columns: int
+
+
+def pick(shape: Shape, sms: int) -> Bands | None:
+    """For a down GEMM whose weights come from memory."""
+    mean = shape.height(0)
+    result = 2 * mean / shape.k
+    if (
+        2 * shape.rows * shape.n <= WHOLE
+        or 2 * shape.n % LINE
+        or shape.rows > MOST_SLOTS
+        or shape.rows * round_up(shape.k, LINE) > MOST_ACTIVATIONS
+        or result > MOST_RESULT
+        or shape.height(1) > TALL.tile_m
+    ):
+        return None
+    rows = mean + 2 * mean**0.5
+    if rows <= LOW.tile_m:
+        spec = LOW_WIDE if shape.k <= SHALLOW else LOW
+    else:
+        spec = MIDDLE if rows <= MIDDLE.tile_m and shape.k > SHALLOW else TALL
+    columns = max(spec.tile_n, 1 << int(BAND / (2 * shape.rows)).bit_length() - 1)
+    if shape.n > columns * (SMALL_BLOCK - 1):  # a thread of the sort zeroes each band's count
+        return None
+    return Bands(spec, max(1, round(sms * (0.92 - 0.6 * result))), columns)

@@ -1,0 +1,46 @@
+"""When the layer runs on the strip kernels, and how."""
+
+from typing import NamedTuple
+
+from moefp8.core.constants import blocks, ceil_div
+from moefp8.kernels.config import strips
+from moefp8.kernels.config.spec import SHARED_BYTES, UNGATED, Loop
+from moefp8.kernels.tuning.form import Form
+
+MOST_TOKENS = 4
+MOST_UNITS = 256  # in a strip: their vector and their products must leave room for the stages
+REPEATED = 5e6  # bytes of weights that may be read twice, for the time that fewer launches save
+TOGETHER = SHARED_BYTES - 1024  # for both kernels, since each block costs a kilobyte more
+
+
+class StripChoice(NamedTuple):
+    blocks: tuple[int, int]  # for each token: of the gate/up kernel, and of the down kernel
+    stages: tuple[int, int]
+    lead: int  # stages that gate/up has left to load when down may start
+    prefetch: int = 0  # bytes of each expert's down weights, for each block of gate/up
+
+
+def takes(form: Form, loop: Loop) -> bool:
+    return loop == "hopper" and not form.packed and form.finish != "norm"
+
+
+def choose(
+    tokens: int, top_k: int, experts: int, hidden: int, inter: int, sms: int, loop: Loop, form: Form
+) -> StripChoice | None:
+    """Each token reads its own experts, so an expert that two have chosen is read twice."""
+    units = blocks(hidden), top_k * blocks(inter)
+    pairs = tokens * (tokens - 1) // 2
+    repeated = pairs * top_k**2 / experts * 3 * hidden * inter
+    fits = top_k <= strips.MAX_TOP_K and max(units) <= MOST_UNITS
+    if not (
+        takes(form, loop) and fits and tokens <= min(MOST_TOKENS, sms) and repeated <= REPEATED
+    ):
+        return None
+    height = strips.ROWS if form.epilogue == UNGATED else strips.ROWS // 2
+    counts = top_k * ceil_div(inter, height), ceil_div(hidden, strips.ROWS)
+    # As few blocks as take the same number of rounds, so that they end together.
+    first, second = (ceil_div(count, ceil_div(count, sms // tokens)) for count in counts)
+    stages, lead = ([6, 6], 2) if tokens == 1 else ([4, 8], 4)
+    while sum(strips.layout(*both).end for both in zip(stages, units, strict=True)) > TOGETHER:
+        stages[stages[1] > stages[0]] -= 1
+    return StripChoice((first, second), (stages[0], stages[1]), lead)

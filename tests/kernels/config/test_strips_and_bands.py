@@ -1,0 +1,75 @@
+"""The protocols of strips and bands neither hang nor read early, and the models would notice."""
+
+import random
+
+import pytest
+from band_model import Grid
+from barrier_model import Violation
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strip_model import StripBlock
+
+SEEDS = st.integers(0, 2**32)
+
+
+@settings(max_examples=100, deadline=None)
+@given(stages=st.integers(1, 6), count=st.integers(0, 4), units=st.integers(0, 30), seed=SEEDS)
+def test_a_strip_kernels_protocol_is_sound(stages, count, units, seed):
+    assert StripBlock(stages, count, units, random.Random(seed)).run() == list(range(count))
+
+
+@settings(max_examples=100, deadline=None)
+@given(
+    bands=st.lists(st.integers(0, 6), min_size=1, max_size=6), blocks=st.integers(1, 5), seed=SEEDS
+)
+def test_the_sum_finds_every_band_whole(bands, blocks, seed):
+    assert sorted(Grid(bands, blocks, random.Random(seed)).run()) == list(range(len(bands)))
+
+
+class DoesNotWaitForEmpty(StripBlock):
+    def may_fill(self, stage, parity):
+        return None
+
+
+class ForgetsTheScales(StripBlock):
+    def arrivals(self):
+        return super().arrivals()._replace(stage_full=1)
+
+
+class ReadsTheBoardEarly(StripBlock):
+    def sync(self, which):
+        return None if which == "written" else super().sync(which)
+
+
+class ReusesTheBoardEarly(StripBlock):
+    def sync(self, which):
+        return None if which == "read" else super().sync(which)
+
+
+@pytest.mark.parametrize(
+    "model", [DoesNotWaitForEmpty, ForgetsTheScales, ReadsTheBoardEarly, ReusesTheBoardEarly]
+)
+def test_the_model_finds_a_broken_strip_kernel(model):
+    with pytest.raises(Violation, match=r"overwritten|wrong data|too many"):
+        for seed in range(100):
+            model(2, 3, 20, random.Random(seed)).run()
+
+
+class HasNoFence(Grid):
+    def fence(self, own):
+        return None
+
+
+class ReportsOnlyItsOwnBands(Grid):
+    def left_behind(self, passed, band):
+        return [passed]
+
+
+@pytest.mark.parametrize(
+    ("model", "symptom"),
+    [(HasNoFence, "before it was written"), (ReportsOnlyItsOwnBands, "deadlock")],
+)
+def test_the_model_finds_a_broken_report(model, symptom):
+    with pytest.raises(Violation, match=symptom):
+        for seed in range(100):
+            model([2, 1, 3, 2], 3, random.Random(seed)).run()

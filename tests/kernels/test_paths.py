@@ -1,0 +1,72 @@
+"""The choice between the layer's paths stays within what their kernels can do."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from variants import LAYER_PATHS
+
+from moefp8.core.constants import blocks, ceil_div
+from moefp8.kernels.config import strips
+from moefp8.kernels.config.spec import ACTIVATIONS, SMALL_BLOCK
+from moefp8.kernels.tuning import heuristics, strip_choice
+from moefp8.kernels.tuning.form import PLAIN, Form
+
+MULTIPROCESSOR = 228 * 1024  # bytes of shared memory, of which each block's own kilobyte is part
+
+
+def path_of(sizes, loop="hopper", form=PLAIN):
+    if strip_choice.choose(*sizes, 132, loop, form):
+        return "strips"
+    first, second = heuristics.choose_layer(*sizes, 132, loop, form)
+    if second.drops:
+        return "banded" if second.spec.banded else "dropped"
+    return "fused" if first.spec.activates else "unfused"
+
+
+@pytest.mark.parametrize("path", LAYER_PATHS)
+def test_the_replayed_shapes_take_the_path_that_they_stand_for(path):
+    assert path_of(LAYER_PATHS[path]) == path
+
+
+@pytest.mark.parametrize("sizes", LAYER_PATHS.values())
+def test_norms_and_other_main_loops_keep_to_the_plain_path(sizes):
+    paths = {path_of(sizes, loop) for loop in ("portable", "blackwell")}
+    assert {*paths, path_of(sizes, form=Form(finish="norm"))} <= {"fused", "unfused"}
+    assert path_of(sizes, form=Form(packed=True)) not in ("strips", "banded")
+
+
+@given(
+    tokens=st.integers(1, 5),
+    top_k=st.integers(1, 20),
+    experts=st.integers(1, 4096),
+    hidden=st.integers(1, 40_000),
+    inter=st.integers(1, 2048) | st.integers(1, 40_000),
+    sms=st.sampled_from([1, 2, 78, 132]),
+    form=st.builds(Form, st.sampled_from(ACTIVATIONS)),
+)
+def test_both_strip_kernels_fit_one_multiprocessor(
+    tokens, top_k, experts, hidden, inter, sms, form
+):
+    if choice := strip_choice.choose(tokens, top_k, experts, hidden, inter, sms, "hopper", form):
+        units = blocks(hidden), top_k * blocks(inter)
+        sizes = [strips.layout(*both).end + 1024 for both in zip(choice.stages, units, strict=True)]
+        assert sum(sizes) <= MULTIPROCESSOR and min(choice.stages) >= 2
+        assert all(1 <= count <= sms // tokens for count in choice.blocks)
+        assert top_k * strips.ROWS <= strips.MATH_THREADS
+        assert choice.prefetch % 16 == 0 and choice.prefetch * choice.blocks[0] <= hidden * inter
+
+
+@given(
+    tokens=st.integers(100, 3000),
+    top_k=st.integers(1, 10),
+    experts=st.sampled_from([32, 128, 512]),
+    hidden=st.integers(16, 2000).map(lambda lines: 64 * lines),
+    inter=st.integers(100, 2048),
+    sms=st.sampled_from([1, 78, 132]),
+)
+def test_bands_are_whole_tiles_and_each_has_a_count(tokens, top_k, experts, hidden, inter, sms):
+    _, down = heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms)
+    assert down.spec.banded == (down.band > 0)
+    if down.band:
+        assert down.band.bit_count() == 1 and down.band % down.spec.tile_n == 0
+        assert 1 + ceil_div(hidden, down.band) <= SMALL_BLOCK and 1 <= down.blocks <= sms
