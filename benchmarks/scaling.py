@@ -16,7 +16,7 @@ from moefp8.kernels.tuning import heuristics
 
 # Each point where a path may switch lies between two of these.
 TOKENS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 80, 96, 128, 160, 192, 256)
-TOKENS += (257, 320, 384, 448, 512, 513, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
+TOKENS += (257, 320, 384, 448, 512, 513, 640, 768, 896, 1024, 1280, 1536, 1792, 2048, 2049, 2304)
 
 
 def cliffs(w: Weights) -> str:

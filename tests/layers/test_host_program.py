@@ -18,7 +18,7 @@ from helpers import (
     unfused_options,
 )
 
-from moefp8 import FP8Linear, FP8MoE, Router, grouped_gemm, masked_gemm
+from moefp8 import FP8Linear, FP8MoE, Router, gemm, grouped_gemm, masked_gemm
 from moefp8.core import graphs
 
 
@@ -51,6 +51,17 @@ def test_one_module_from_two_threads(device):
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda batch: layer(*batch), batches * 25))
     assert all(map(same_bits, results, expected * 25))
+
+
+@pytest.mark.gpu
+def test_a_threads_first_cuda_work_may_be_a_kernel_with_tensor_maps():
+    layer = random_experts(4, 256, 256, "cuda")
+    token, a = random_batch(layer, 1), random_activations(40, 256, device="cuda")
+    b = random_weights(128, 256, device="cuda")
+    for call in (lambda: layer(*token), lambda: gemm(a, b)):
+        expected = call().clone()  # and the allocator now has the memory, so it will not call CUDA
+        with ThreadPoolExecutor(1) as pool:
+            assert same_bits(pool.submit(call).result(), expected)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,6 @@ An entry is a shared library with its SHA-256 appended. It appears under its nam
 any number of processes may fill one cache, and a damaged entry is simply built again.
 """
 
-import ctypes
 import functools
 import hashlib
 import os
@@ -165,7 +164,7 @@ def _publish(library: Path, path: Path) -> None:
 def _open(library: Path) -> Kernel:
     import tvm_ffi
 
-    ctypes.CDLL(f"libcudart.so.{toolchain.runtime()}", mode=ctypes.RTLD_GLOBAL)  # torch's own copy
+    toolchain.cudart()
     return tvm_ffi.load_module(str(library))[SYMBOL]
 
 

@@ -1,6 +1,8 @@
 """Putting kernels on the current stream of a tensor's device."""
 
+import ctypes
 import functools
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +13,7 @@ from moefp8.core.experts import Weight
 from moefp8.kernels.config import arguments
 from moefp8.kernels.config.arguments import Matrix
 from moefp8.kernels.config.spec import Float, Spec
-from moefp8.kernels.runtime import cache, memory, support
+from moefp8.kernels.runtime import cache, memory, support, toolchain
 from moefp8.kernels.runtime.cache import Kernel
 
 FLOAT_NAMES: dict[torch.dtype, Float] = {
@@ -28,6 +30,13 @@ MAX_INDEX = 2**31 - 2**16  # kernels count rows, tiles and threads in 32 bits
 MOST_WEIGHTS = 4096
 _multiprocessor_limit: int | None = None
 _weight_matrices: dict[tuple, Matrix] = {}
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 def limit_multiprocessors(count: int | None) -> None:
@@ -53,9 +62,20 @@ def run(device: torch.device, launches: Iterable[tuple[Kernel, Any]]) -> None:
     if index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
             return run(device, launches)
+    if not _thread.has_context:
+        _bind_context(index)
     stream = torch._C._cuda_getCurrentRawStream(index)
     for kernel, records in launches:
         kernel(records, stream)
+
+
+def _bind_context(index: int) -> None:
+    """CUDA binds one at a thread's first launch. Making a tensor map before that would abort."""
+    current = ctypes.c_void_p()
+    ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(current))
+    if not current:
+        torch.cuda.check_error(toolchain.cudart().cudaSetDevice(index))
+    _thread.has_context = True
 
 
 def one(device: torch.device, spec: Spec, *records: Any) -> None:

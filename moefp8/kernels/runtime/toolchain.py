@@ -51,6 +51,11 @@ def runtime() -> int:
     return Version(torch.version.cuda or "13").major
 
 
+def cudart() -> ctypes.CDLL:
+    """Torch's own copy of the runtime, which this also makes visible to the kernels."""
+    return ctypes.CDLL(f"libcudart.so.{runtime()}", mode=ctypes.RTLD_GLOBAL)
+
+
 @functools.cache
 def driver() -> int | None:
     """The newest major version of CUDA that the driver runs. Asking does not start CUDA."""

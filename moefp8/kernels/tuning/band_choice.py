@@ -12,7 +12,6 @@ from moefp8.core.constants import round_up
 from moefp8.kernels.config.spec import LINE, SMALL_BLOCK, GemmSpec
 from moefp8.kernels.tuning.costs import Shape
 
-WHOLE = 17.5e6  # bytes of the result that need no bands
 BAND = 6.5e6  # bytes in a band, if it can be that narrow
 MOST_SLOTS = 2**14
 MOST_ACTIVATIONS = 9e6  # bytes
@@ -34,12 +33,11 @@ class Bands(NamedTuple):
 
 
 def pick(shape: Shape, sms: int) -> Bands | None:
-    """For a down GEMM whose weights come from memory."""
+    """For a down GEMM whose weights come from memory, and whose result L2 cannot hold whole."""
     mean = shape.height(0)
     result = 2 * mean / shape.k
     if (
-        2 * shape.rows * shape.n <= WHOLE
-        or 2 * shape.n % LINE
+        2 * shape.n % LINE
         or shape.rows > MOST_SLOTS
         or shape.rows * round_up(shape.k, LINE) > MOST_ACTIVATIONS
         or result > MOST_RESULT

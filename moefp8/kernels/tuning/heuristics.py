@@ -157,10 +157,11 @@ def _kept_in_l2(down: Choice, shape: Shape, sms: int, form: Form) -> Choice:
     """The down GEMM, changed so that its result does not go to memory, where that can be done."""
     if not _is_streaming(shape) or form.finish == "norm":
         return down
+    if shape.rows * (2 * shape.n + shape.k) < SMALL_RESULT:
+        return down._replace(drops=down.streamed)
     if not form.packed and (bands := band_choice.pick(shape, sms)):
         return Choice(bands.spec, bands.blocks, True, True, band=bands.columns, drops=True)
-    small = down.streamed and shape.rows * (2 * shape.n + shape.k) < SMALL_RESULT
-    return down._replace(streamed=small, drops=small)
+    return down._replace(streamed=False)
 
 
 def _choose_routed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool, loop: Loop) -> Choice:

@@ -20,6 +20,7 @@ from moefp8.kernels.device.strips import loader
 
 LANES = SCALE_BLOCK // VECTOR
 AT_ONCE = MATH_THREADS // LANES  # blocks of the vector
+FEW, MANY = 4, 8  # loads of the vector that a thread has in flight
 UNROLL = 8
 
 
@@ -29,14 +30,29 @@ def sync() -> None:
 
 @cute.jit
 def quantize_vector(spec: Constexpr[StripSpec], job: Strips, units: Int32) -> None:
-    in_flight = 8 if spec.down else 4  # for each thread; the activations are the longer vector
-    for first in cutlass.range(0, units, in_flight * AT_ONCE, unroll=1):
+    done = Int32(0)
+    if cutlass.const_expr(spec.down):  # its vector can be long, and memory idles until it is done
+        done = round_up(cutlass.max(units - FEW * AT_ONCE, 0), MANY * AT_ONCE)
+        _quantize_blocks(spec, job, units, Int32(0), done, MANY)
+    _quantize_blocks(spec, job, units, done, units, FEW)
+    cute.arch.fence_proxy("async.shared", space="cta")
+    sync()
+
+
+@cute.jit
+def _quantize_blocks(
+    spec: Constexpr[StripSpec],
+    job: Strips,
+    units: Int32,
+    start: Int32,
+    stop: Int32,
+    in_flight: Constexpr[int],
+) -> None:
+    for first in cutlass.range(start, stop, in_flight * AT_ONCE, unroll=1):
         loaded = [_read(spec, job, first + i * AT_ONCE, units) for i in range(in_flight)]
         for i in cutlass.range_constexpr(in_flight):
             if first + i * AT_ONCE < units:
                 _write(spec, job, units, *loaded[i])
-    cute.arch.fence_proxy("async.shared", space="cta")
-    sync()
 
 
 def _source_type(spec: StripSpec) -> str:
