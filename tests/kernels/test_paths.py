@@ -44,13 +44,12 @@ def test_norms_and_other_main_loops_keep_to_the_plain_path(sizes):
     sms=st.sampled_from([1, 2, 78, 132]),
     form=st.builds(Form, st.sampled_from(ACTIVATIONS)),
 )
-def test_both_strip_kernels_fit_one_multiprocessor(
-    tokens, top_k, experts, hidden, inter, sms, form
-):
+def test_the_strip_kernels_fit_a_multiprocessor(tokens, top_k, experts, hidden, inter, sms, form):
     if choice := strip_choice.choose(tokens, top_k, experts, hidden, inter, sms, "hopper", form):
         units = blocks(hidden), top_k * blocks(inter)
         sizes = [strips.layout(*both).end + 1024 for both in zip(choice.stages, units, strict=True)]
-        assert sum(sizes) <= MULTIPROCESSOR and min(choice.stages) >= 2
+        alone = choice.stages == (strip_choice.ALONE,) * 2
+        assert (max if alone else sum)(sizes) <= MULTIPROCESSOR and min(choice.stages) >= 2
         assert all(1 <= count <= sms // tokens for count in choice.blocks)
         assert top_k * strips.ROWS <= strips.MATH_THREADS
         assert choice.prefetch % 16 == 0 and choice.prefetch * choice.blocks[0] <= hidden * inter

@@ -12,6 +12,7 @@ MOST_UNITS = 256  # in a strip: their vector and their products must leave room 
 REPEATED = 5e6  # bytes of weights that may be read twice, for the time that fewer launches save
 RESIDENT = 16e6  # bytes of down weights that the stages of all blocks hold, nearly
 AHEAD = 2e6  # bytes of those to prefetch, or twice that for one token's longer vector
+ALONE = 10  # stages of a kernel that does not share its multiprocessor with the other
 TOGETHER = SHARED_BYTES - 1024  # for both kernels, since each block costs a kilobyte more
 
 
@@ -45,4 +46,6 @@ def choose(
     ahead = min(AHEAD * (1 if resident or tokens > 1 else 2) / (tokens * top_k), hidden * inter)
     while sum(strips.layout(*both).end for both in zip(stages, units, strict=True)) > TOGETHER:
         stages[stages[1] > stages[0]] -= 1
+    if sum(stages) <= ALONE:  # two such short rings are slower than one kernel after the other
+        stages = [ALONE, ALONE]
     return StripChoice((first, second), (stages[0], stages[1]), lead, int(ahead / first) & -16)
