@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moefp8
-from moefp8.cli.answering import TimedStreamer
 from moefp8.cli.devices import describe_path
+from moefp8.cli.streaming import TimedStreamer
 
 
 def main() -> None:

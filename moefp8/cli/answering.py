@@ -1,13 +1,12 @@
-"""What `generate` and `chat` share: the model, the prompt's tokens, and a timed answer."""
+"""What `generate` and `chat` share: the model, the prompt's tokens and the sampling options."""
 
 import argparse
-import time
 from typing import Any
 
 import jinja2
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, TextStreamer
+from transformers import GenerationMixin
 
 from moefp8.cli.devices import choose_device_map
 from moefp8.hf import from_pretrained, optimize
@@ -87,28 +86,6 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in ("temperature", "top_p", "top_k")}
     given = {name: value for name, value in given.items() if value is not None}
     return {"do_sample": True, **given} if given else {}
-
-
-class TimedStreamer(TextStreamer):
-    """Prints an answer as it comes, and notes when each token did."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        super().__init__(tokenizer, skip_prompt=True, **options)
-        self.start = time.perf_counter()
-        self.times: list[float] = []
-
-    def put(self, value: Tensor) -> None:
-        if not self.next_tokens_are_prompt:
-            self.times.append(time.perf_counter())
-        super().put(value)
-
-    def speed(self) -> str:
-        first = f"first token after {self.times[0] - self.start:.2f} s"
-        if not (steps := len(self.times) - 1):
-            return first
-        rate = steps / (self.times[-1] - self.times[0])
-        return f"{first}, then {rate:.1f} tokens/s ({len(self.times)} tokens)"
 
 
 def _rendered(tokenizer: Any, messages: list[Message]) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 from moefp8.cli import answering
+from moefp8.cli.streaming import TimedStreamer
 from moefp8.cli.text import decoded
 from moefp8.hf.generation import CACHE_NAMES
 
@@ -44,7 +45,7 @@ class Conversation:
         limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
         if length >= limit:
             raise TooLong(f"that makes {length:,} tokens, and the model takes {limit:,}")
-        cache, streamer = self._take_cache(tokens[0]), answering.TimedStreamer(self.tokenizer)
+        cache, streamer = self._take_cache(tokens[0]), TimedStreamer(self.tokenizer)
         with _interruption() as interrupted:
             output = self.model.generate(
                 **answering.inputs_of(tokens, self.model),
@@ -55,11 +56,9 @@ class Conversation:
                 stopping_criteria=[lambda ids, _: ids.new_full((1,), bool(interrupted)).bool()],
                 return_dict_in_generate=True,
             )
-        sequence = output.sequences[0].cpu()
-        text = self.tokenizer.decode(sequence[length:], **streamer.decode_kwargs)
-        self.messages = [*messages, {"role": "assistant", "content": text}]
+        self.messages = [*messages, {"role": "assistant", "content": streamer.answer()}]
         self.cache = next(({name: output[name]} for name in CACHE_NAMES if name in output), {})
-        self.cached = sequence[:-1]  # the model has not read its last token
+        self.cached = output.sequences[0, :-1].cpu()  # the model has not read its last token
         return f"{'stopped; ' if interrupted else ''}{streamer.speed()}"
 
     def _take_cache(self, tokens: Tensor) -> dict[str, Any]:

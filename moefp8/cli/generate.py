@@ -5,6 +5,7 @@ import sys
 
 from moefp8.cli import answering
 from moefp8.cli.devices import describe_path
+from moefp8.cli.streaming import TimedStreamer
 from moefp8.cli.text import decoded
 from moefp8.layers import FP8Experts
 
@@ -19,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
         tokens = tokenizer(prompt, return_tensors="pt").input_ids
     model = answering.load_model(args, tokenizer, tokens)
 
-    streamer = answering.TimedStreamer(tokenizer)
+    streamer = TimedStreamer(tokenizer)
     model.generate(
         **answering.inputs_of(tokens, model),
         **answering.sampling(args),

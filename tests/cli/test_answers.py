@@ -13,11 +13,12 @@ import torch
 from decoding import FAMILIES, count_launches
 from tiny_families import family_model
 from tiny_models import saved_model
-from tiny_tokenizer import save_tokenizer
+from tiny_tokenizer import channel_tokenizer, save_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import moefp8
 from moefp8.cli import answering, main
+from moefp8.cli.streaming import TimedStreamer
 from moefp8.cli.text import decoded
 from moefp8.hf.generation import decoder, replica
 
@@ -217,16 +218,32 @@ def test_chat_follows_a_template_that_rewrites_earlier_turns(family, again, run,
     assert out.splitlines()[1] == answer(model, "w5 w6 w4 w7")
 
 
+def test_chat_keeps_only_the_final_channel_as_the_answer(run, read, monkeypatch):
+    tokenizer = channel_tokenizer()
+    thought = "<|channel|> analysis <|message|> w8 <|end|> <|start|> assistant"
+    script = tokenizer.encode(f"{thought} <|channel|> final <|message|> w9")
+
+    def recite(args):
+        left = iter(script)
+        return {"prefix_allowed_tokens_fn": lambda batch, tokens: [next(left)]}
+
+    monkeypatch.setattr(answering, "load_tokenizer", lambda args: tokenizer)
+    monkeypatch.setattr(answering, "sampling", recite)
+    code, out, err = run("chat", "--max-new-tokens", len(script), stdin=b"w5 w6\nw7\n")
+    assert (code, out) == (0, "w9\nw9\n") and err.splitlines().count("w8") == 2
+    assert read == ["w5 w6", "w9 w7"]
+
+
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_stops_the_answer_and_not_the_chat(presses, run, folder, monkeypatch):
-    put, pending, handler = answering.TimedStreamer.put, [presses], signal.getsignal(signal.SIGINT)
+    put, pending, handler = TimedStreamer.put, [presses], signal.getsignal(signal.SIGINT)
 
     def press_at_first_token(streamer, tokens):
         put(streamer, tokens)
         for _ in range(pending.pop() if streamer.times and pending else 0):
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(answering.TimedStreamer, "put", press_at_first_token)
+    monkeypatch.setattr(TimedStreamer, "put", press_at_first_token)
     code, out, err = run("chat", stdin=b"w5 w6\nw7 w8\n")
     assert code == 0 and err.count("[stopped") == 1 and signal.getsignal(signal.SIGINT) is handler
     kept = f"w5 w6 {out.splitlines()[0]} " if presses == 1 else ""
