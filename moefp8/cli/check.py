@@ -1,6 +1,7 @@
 """`moefp8 check`: which path runs here, and whether it is right."""
 
 import argparse
+import sys
 
 import torch
 
@@ -22,6 +23,8 @@ def run(args: argparse.Namespace) -> int:
     ):
         if getattr(args, option) and not getattr(args, needed):
             raise ValueError(f"--{option} needs {'MODEL' if needed == 'model' else '--accuracy'}")
+    if args.tokens and args.accuracy:
+        print("moefp8: --tokens has no effect with --accuracy: it times nothing", file=sys.stderr)
     device = choose_device(args.device)
     print(f"Device: {device}, with torch {torch.__version__}")
     print(f"Path:   {describe_path(device)}")

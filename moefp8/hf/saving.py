@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,13 @@ def save_pretrained(
             writer.write_json(new / GENERATION_CONFIG, _generation_settings(model))
         writer.write_json(new / reader.CONFIG, config)
     contents.write_notice(folder)
+    if contents.private and (left := [p for p in reader.PICKLES if (folder / p).exists()]):
+        warnings.warn(
+            f"{folder} still holds {left[0]}, whose older weights plain transformers would take in "
+            "place of those just saved: move it away",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if source := origin.recall(model):
         source.unloaded.follow(folder)
     return upload() if upload else None

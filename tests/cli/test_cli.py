@@ -128,6 +128,11 @@ def test_accuracy_on_a_users_text_and_on_an_fp8_checkpoint(model, tmp_path, caps
     assert "--against" in run(capsys, "check", tmp_path / "fp8", "--accuracy")[2]
 
 
+def test_accuracy_says_that_it_does_not_use_token_counts(model, capsys):
+    code, out, err = run(capsys, "check", model, "--accuracy", "--tokens", 8, "--device", "cpu")
+    assert code == 0 and "KL" in out and "--tokens has no effect" in err
+
+
 def test_accuracy_figures_follow_their_definitions():
     p = torch.tensor([[0.8, 0.2], [0.4, 0.6], [0.9, 0.1]])
     q = torch.tensor([[0.6, 0.4], [0.7, 0.3], [0.9, 0.1]])

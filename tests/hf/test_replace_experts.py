@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -180,6 +181,16 @@ def test_saving_over_the_source_leaves_no_bf16_weights_to_be_found(tmp_path):
     assert_same_model(moefp8.from_pretrained(tmp_path), model)
     with pytest.raises(OSError):
         plain_load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "pytorch_model.bin.index.json"])
+def test_saving_keeps_a_pickle_that_other_loaders_would_take_and_says_so(name, tmp_path):
+    (tmp_path / name).write_bytes(b"older")
+    with warnings.catch_warnings(action="error"):  # standard files come before a pickle
+        moefp8.replace_experts(tiny_model("mixtral")).save_pretrained(tmp_path)
+    with pytest.warns(RuntimeWarning, match=f"still holds {name}"):
+        moefp8.replace_experts(tiny_model("granitemoe")).save_pretrained(tmp_path)
+    assert (tmp_path / name).read_bytes() == b"older"
 
 
 def test_what_could_not_be_loaded_again_is_not_saved(tmp_path):
