@@ -79,12 +79,12 @@ def gathering(w: Weights, tokens: int = 4096) -> str:
 
 
 def routing(w: Weights) -> str:
-    """One token through FP8MoE, which folds its router in, and through the two in turn."""
+    """Eight tokens through FP8MoE, which folds its router in, and through the two in turn."""
     experts, top_k, hidden, _ = w.shape
     weight = torch.randn(experts, hidden, dtype=torch.bfloat16, device="cuda") / hidden**0.5
     moe = moefp8.FP8MoE(moefp8.Router(weight, top_k), fp8_layer(w, 1))
     ways = {"folded": moe, "apart": lambda x: moe.experts(x, *moe.router(x))}
-    tokens = torch.randn(16, 1, hidden, dtype=torch.bfloat16, device="cuda")
+    tokens = torch.randn(16, 8, hidden, dtype=torch.bfloat16, device="cuda")
     calls = {name: [functools.partial(way, x) for x in tokens] for name, way in ways.items()}
     return ", ".join(f"{name} {us:.1f} us" for name, us in quick_race(calls).items())
 

@@ -133,7 +133,7 @@ def experts(
 ) -> Tensor:
     """The layer, for x [T, H]. `choices` overrides the heuristic, for tests and sweeps.
 
-    With `routing`, which is for a few tokens, the first kernel fills `ids` and `gates` itself.
+    With `routing`, which is for a few tokens, the first launch fills `ids` and `gates`.
     """
     (tokens, top_k), (count, hidden, width) = ids.shape, layer.down.data.shape
     sizes = Sizes(tokens, top_k, count, hidden, 2 * width if layer.packed else width)
