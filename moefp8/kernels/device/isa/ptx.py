@@ -167,7 +167,9 @@ def announce(counter: Int64) -> None:
 
 
 def wait_for_count(counter: Int64, count: Int32) -> None:
-    """Until that many have announced themselves."""
+    """Until that many threads of the previous kernel have announced themselves."""
+    if is_ada():
+        return
     look = "ld.relaxed.gpu.global.b32 now, [$0]; setp.lt.s32 short, now, $1;"
     loop = f"AGAIN: {look} @short nanosleep.u32 400; @short bra AGAIN;"
     asm(f"{{ .reg .b32 now; .reg .pred short; {loop} fence.acquire.gpu; }}", counter, count)

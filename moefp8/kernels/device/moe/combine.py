@@ -124,8 +124,7 @@ def _add_rows(job: Any, token: Int32, vector: Int32, first: Int32, total: Any) -
     lane = cute.arch.lane_idx()
     row, gate, known = read_slot(job, token, first + lane % UNROLL)
     row, gate = Int32(select_(known, row, Int32(-1))), Float32(select_(known, gate, Float32(0)))
-    if not ptx.is_ada():  # on Ada, the GEMM ends before this kernel starts
-        _wait_for_band(job)
+    _wait_for_band(job)
     column, inside = job.y + Int64(vector) * 16, vector < job.vectors
     owners = [(lane & -UNROLL) + i for i in range(UNROLL)]
     rows = [
@@ -157,8 +156,7 @@ def launch(
     combine(spec, job, finish, bias).launch(
         grid=(ceil_div(job.tokens * job.band, THREADS), ceil_div(job.vectors, job.band), 1),
         block=(THREADS, 1, 1),
-        # Or the assembler saves registers by loading one row at a time. Ada spills with 8.
-        min_blocks_per_mp=7 if ptx.is_ada() else 8,
+        min_blocks_per_mp=8,  # or the assembler saves registers by loading one row at a time
         preferred_smem_carveout=-1,  # the default, which that would change
         stream=stream,
         use_pdl=not ptx.is_ada(),
