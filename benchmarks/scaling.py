@@ -1,12 +1,14 @@
-"""How the layer's time and memory grow with the batch, and what gathering and routing cost."""
+"""How the layer's time and memory grow with the batch, and what each of its steps costs."""
 
 import argparse
 import functools
+import statistics
 
 import torch
 from cases import MODELS, Weights, random_batch, random_weights
 from contenders import moefp8 as fp8_layer
-from timing import quick_race
+from timing import capture, quick_race
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import moefp8
 from moefp8.kernels.config.arguments import CONTIGUOUS, Problem
@@ -20,7 +22,7 @@ TOKENS += (257, 320, 384, 448, 512, 513, 640, 768, 896, 1024, 1280, 1536, 1792, 
 
 
 def cliffs(w: Weights) -> str:
-    """The worst ratio of a batch's time to that of a larger batch that contains it."""
+    """The worst ratio of a batch's time to that of a larger one, and the costliest next token."""
     layer, batches = fp8_layer(w, 0), [random_batch(w.shape, TOKENS[-1], 0.0) for _ in range(8)]
     calls = {
         tokens: [
@@ -31,7 +33,39 @@ def cliffs(w: Weights) -> str:
     }
     times = quick_race(calls, 3)
     ratio, small, large = max((times[a] / times[b], a, b) for a in TOKENS for b in TOKENS if a < b)
-    return f"{small} tokens take {ratio:.3f} of the time of {large}"
+    # In a small batch, one more token brings experts of its own.
+    rise, last = max((times[t + 1] / times[t], t) for t in TOKENS if t >= 64 and t + 1 in times)
+    return (
+        f"{small} tokens take {ratio:.3f} of the time of {large}, "
+        f"and {last + 1} take {rise:.3f} of that of {last}"
+    )
+
+
+def steps(w: Weights, tokens: int, repeats: int = 5) -> str:
+    """Kernels overlap, so each is charged from the end of the one before it to its own."""
+    call = functools.partial(fp8_layer(w, 0), *random_batch(w.shape, tokens, 0.0))
+    graph, _ = capture([call] * repeats, lambda: None)
+    graph.replay()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        graph.replay()
+        torch.cuda.synchronize()
+    ends = sorted(e.time_range.end for e in trace.events() if e.device_type == DeviceType.CUDA)
+    count = len(ends) // repeats
+    # From the second call on, and from the end, since the quantiser may have a count before it.
+    marks = [
+        [ends[last - back] for back in (count, 3, 2, 1, 0)]
+        for last in range(2 * count - 1, len(ends), count)
+    ]
+    names = "quantise and sort", "gate/up", "down", "sum"
+    spans = (statistics.median(call[i + 1] - call[i] for call in marks) for i in range(len(names)))
+    return f"{tokens} tokens: " + ", ".join(
+        f"{n} {us:.0f} us" for n, us in zip(names, spans, strict=True)
+    )
+
+
+def prefill_steps(w: Weights) -> str:
+    return "; ".join(steps(w, tokens) for tokens in (1024, 4096, 16384))
 
 
 def long_batches(w: Weights) -> str:
@@ -91,6 +125,7 @@ def routing(w: Weights) -> str:
 
 def main() -> None:
     parts = {"cliffs": cliffs, "long": long_batches, "gathering": gathering, "routing": routing}
+    parts["steps"] = prefill_steps
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
     args = parser.parse_args()

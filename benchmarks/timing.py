@@ -20,6 +20,7 @@ def capture(calls: Sequence[Call], gap: Call) -> tuple[torch.cuda.CUDAGraph, lis
     def run(some: Sequence[Call]) -> list[torch.Tensor]:
         return [(gap(), call())[1] for call in some]
 
+    torch.cuda.empty_cache()  # a graph's pool cannot use cached memory
     return capture_graph(lambda: run(calls), warm_up=lambda: run(calls[:2]))
 
 

@@ -2,7 +2,7 @@
 
 For a GPU machine with no network, write it to a file and name that in MOEFP8_GRANITE_LAYER:
 
-    python tests/granite_layer.py granite-layer.safetensors.xz
+    python tests/support/granite_layer.py granite-layer.safetensors.xz
 """
 
 import lzma
