@@ -1,7 +1,9 @@
 """How the layer's time and memory grow with the batch, and what each of its steps costs."""
 
 import argparse
+import bisect
 import functools
+import itertools
 import statistics
 
 import torch
@@ -16,27 +18,45 @@ from moefp8.kernels.config.spec import SWIGLU
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning import heuristics
 
-# Each point where a path may switch lies between two of these.
 TOKENS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 80, 96, 128, 160, 192, 256)
-TOKENS += (257, 320, 384, 448, 512, 513, 640, 768, 896, 1024, 1280, 1536, 1792, 2048, 2049, 2304)
+TOKENS += (257, 320, 384, 448, 512, 513, 640, 768, 896, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
+MANY = 64  # tokens, below which one more brings experts of its own
+
+
+def switches(w: Weights) -> list[int]:
+    """Between each two of TOKENS that take other kernels, the last size before they change."""
+    sms = launch.multiprocessors(w.down.device)
+
+    def path(tokens: int) -> tuple:
+        experts, top_k, hidden, inter = w.shape
+        first, second = heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms)
+        return first.spec, second.spec, second.drops
+
+    return [
+        a + bisect.bisect_left(range(a + 1, b), True, key=lambda t, a=a: path(t) != path(a))
+        for a, b in itertools.pairwise(TOKENS)
+        if a >= MANY and path(a) != path(b)
+    ]
 
 
 def cliffs(w: Weights) -> str:
     """The worst ratio of a batch's time to that of a larger one, and the costliest next token."""
-    layer, batches = fp8_layer(w, 0), [random_batch(w.shape, TOKENS[-1], 0.0) for _ in range(8)]
+    sizes = sorted({*TOKENS, *(last + more for last in switches(w) for more in (0, 1))})
+    layer, batches = fp8_layer(w, 0), [random_batch(w.shape, sizes[-1], 0.0) for _ in range(8)]
     calls = {
         tokens: [
             functools.partial(layer, *(t[:tokens] for t in batch))
             for batch in batches[: 8 if tokens <= 16 else 2]
         ]
-        for tokens in TOKENS
+        for tokens in reversed(sizes)  # so that the graphs' pool need not grow
     }
-    times = quick_race(calls, 3)
-    ratio, small, large = max((times[a] / times[b], a, b) for a in TOKENS for b in TOKENS if a < b)
-    # In a small batch, one more token brings experts of its own.
-    rise, last = max((times[t + 1] / times[t], t) for t in TOKENS if t >= 64 and t + 1 in times)
+    times = quick_race(calls)
+    ratio, small, large = max(
+        (times[a] / times[b], a, b) for a, b in itertools.combinations(sizes, 2)
+    )
+    rise, last = max((times[t + 1] / times[t], t) for t in sizes if t >= MANY and t + 1 in times)
     return (
-        f"{small} tokens take {ratio:.3f} of the time of {large}, "
+        f"of {len(sizes)} sizes, {small} tokens take {ratio:.3f} of the time of {large}, "
         f"and {last + 1} take {rise:.3f} of that of {last}"
     )
 
@@ -53,15 +73,13 @@ def steps(w: Weights, tokens: int, repeats: int = 5) -> str:
     ends = sorted(e.time_range.end for e in trace.events() if e.device_type == DeviceType.CUDA)
     count = len(ends) // repeats
     # From the second call on, and from the end, since the quantiser may have a count before it.
-    marks = [
-        [ends[last - back] for back in (count, 3, 2, 1, 0)]
-        for last in range(2 * count - 1, len(ends), count)
+    lasts = range(2 * count - 1, len(ends), count)
+    spans = {"quantise and sort": (count, 3), "gate/up": (3, 2), "down": (2, 1), "sum": (1, 0)}
+    times = [
+        f"{name} {statistics.median(ends[last - to] - ends[last - start] for last in lasts):.0f} us"
+        for name, (start, to) in spans.items()
     ]
-    names = "quantise and sort", "gate/up", "down", "sum"
-    spans = (statistics.median(call[i + 1] - call[i] for call in marks) for i in range(len(names)))
-    return f"{tokens} tokens: " + ", ".join(
-        f"{n} {us:.0f} us" for n, us in zip(names, spans, strict=True)
-    )
+    return f"{tokens} tokens: {', '.join(times)}"
 
 
 def prefill_steps(w: Weights) -> str:

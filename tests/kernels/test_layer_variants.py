@@ -19,6 +19,7 @@ from variants import BANDED, GATHERING, LOOP, forced, name
 
 from moefp8 import reference
 from moefp8.kernels import layer
+from moefp8.kernels.config.spec import BF16
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.form import form_of
 
@@ -66,6 +67,15 @@ def test_a_sum_beside_the_down_gemm_gives_the_same_bits(second, blocks, band_til
             tokens, top_k, *sizes, 132, form=form_of(module.as_record())
         )
         check_layer(module, (x, ids, gates), (first, forced(second, blocks, True, band_tiles)))
+
+
+@pytest.mark.skipif(not BANDED, reason="only the Hopper loop has bands")
+def test_the_most_slots_that_take_bands_give_the_same_bits():
+    module = random_experts(384, 2048, 128, "cuda")
+    first, second = heuristics.choose_layer(4600, 8, 384, 2048, 128, 132)
+    assert second.band
+    unbanded = forced(heuristics.wide(256, "none", BF16))
+    check_layer(module, random_batch(module, 4600, top_k=8, skew=0.5), (first, unbanded))
 
 
 @pytest.mark.parametrize(("experts", "tokens"), [(8, 1024), (8, 1025), (300, 2500), (3, 70_000)])

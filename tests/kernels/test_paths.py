@@ -35,6 +35,28 @@ def test_norms_and_other_main_loops_keep_to_the_plain_path(sizes):
     assert path_of(sizes, form=Form(packed=True)) not in ("strips", "banded")
 
 
+# On an H100, the first three gain 5 to 10% from bands, and the others would lose 3% or more.
+@pytest.mark.parametrize(
+    ("sizes", "path"),
+    [
+        ((2560, 8, 256, 7168, 256), "banded"),
+        ((2048, 8, 256, 7168, 128), "banded"),
+        ((1536, 8, 128, 2048, 768), "banded"),
+        ((4096, 8, 256, 7168, 256), "fused"),
+        ((4608, 8, 384, 7168, 256), "fused"),
+        ((1536, 8, 128, 4096, 1536), "fused"),
+    ],
+)
+def test_bands_last_while_l2_holds_one_beside_the_activations(sizes, path):
+    assert path_of(sizes) == path
+
+
+def test_a_larger_band_leaves_more_multiprocessors_to_the_sum():
+    downs = [heuristics.choose_layer(t, 8, 256, 7168, 256, 132)[1] for t in (1024, 2048, 3072)]
+    assert all(down.band for down in downs)
+    assert downs[0].blocks > downs[1].blocks > downs[2].blocks
+
+
 @given(
     tokens=st.integers(1, 5),
     top_k=st.integers(1, 20),
@@ -56,7 +78,7 @@ def test_the_strip_kernels_fit_a_multiprocessor(tokens, top_k, experts, hidden, 
 
 
 @given(
-    tokens=st.integers(100, 3000),
+    tokens=st.integers(100, 6000) | st.integers(100, 10**6),
     top_k=st.integers(1, 10),
     experts=st.sampled_from([32, 128, 512]),
     hidden=st.integers(16, 2000).map(lambda lines: 64 * lines),

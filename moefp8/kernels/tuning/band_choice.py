@@ -13,9 +13,8 @@ from moefp8.kernels.config.spec import LINE, SMALL_BLOCK, GemmSpec
 from moefp8.kernels.tuning.costs import Shape
 
 BAND = 6.5e6  # bytes in a band, if it can be that narrow
-MOST_SLOTS = 2**14
-MOST_ACTIVATIONS = 9e6  # bytes
-MOST_RESULT = 0.5  # bytes, for each byte of the weights
+MOST_ACTIVATIONS = 10e6  # bytes
+MOST_HELD = 24e6  # bytes of the activations and one band
 SHALLOW = 384  # channels, up to which a tile is so short that it must be wide
 
 LOW, LOW_WIDE, MIDDLE, TALL = TILES = (
@@ -34,22 +33,33 @@ class Bands(NamedTuple):
 
 def pick(shape: Shape, sms: int) -> Bands | None:
     """For a down GEMM whose weights come from memory, and whose result L2 cannot hold whole."""
-    mean = shape.height(0)
-    result = 2 * mean / shape.k
+    spec = _tile(shape)
+    columns = max(spec.tile_n, 1 << max(0, int(BAND / (2 * shape.rows)).bit_length() - 1))
+    band, activations = 2 * shape.rows * columns, shape.rows * round_up(shape.k, LINE)
     if (
         2 * shape.n % LINE
-        or shape.rows > MOST_SLOTS
-        or shape.rows * round_up(shape.k, LINE) > MOST_ACTIVATIONS
-        or result > MOST_RESULT
+        or activations > MOST_ACTIVATIONS
+        or activations + band > MOST_HELD
         or shape.height(1) > TALL.tile_m
+        or shape.n > columns * (SMALL_BLOCK - 1)  # a thread of the sort zeroes each band's count
     ):
         return None
+    return Bands(spec, max(1, round(sms * _gemm_share(shape, band))), columns)
+
+
+def _tile(shape: Shape) -> GemmSpec:
+    mean = shape.height(0)
     rows = mean + 2 * mean**0.5
     if rows <= LOW.tile_m:
-        spec = LOW_WIDE if shape.k <= SHALLOW else LOW
-    else:
-        spec = MIDDLE if rows <= MIDDLE.tile_m and shape.k > SHALLOW else TALL
-    columns = max(spec.tile_n, 1 << int(BAND / (2 * shape.rows)).bit_length() - 1)
-    if shape.n > columns * (SMALL_BLOCK - 1):  # a thread of the sort zeroes each band's count
-        return None
-    return Bands(spec, max(1, round(sms * (0.92 - 0.6 * result))), columns)
+        return LOW_WIDE if shape.k <= SHALLOW else LOW
+    return MIDDLE if rows <= MIDDLE.tile_m and shape.k > SHALLOW else TALL
+
+
+def _gemm_share(shape: Shape, band: int) -> float:
+    """Of the multiprocessors. A few too few cost 1%, and a few too many leave the sum behind.
+
+    The larger a band, the less the sum may lag before L2 loses it.
+    """
+    result = 2 * shape.height(0) / shape.k  # bytes, for each byte of the weights
+    share = 0.92 - 0.6 * min(result, 0.4)
+    return share if band <= BAND else min(share, max(0.54, 1 - band / 30e6))
