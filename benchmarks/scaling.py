@@ -15,6 +15,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 import moefp8
 from moefp8.kernels.config.arguments import CONTIGUOUS, Problem
 from moefp8.kernels.config.spec import SWIGLU
+from moefp8.kernels.extras import NO_EXTRAS
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning import heuristics
 
@@ -119,7 +120,8 @@ def gathering(w: Weights, tokens: int = 4096) -> str:
         problem = Problem(CONTIGUOUS, experts, len(source), inter, hidden, *how)
         pairs = operands[gather], (w.gate_up, w.gate_up_scale), h
         spec = heuristics.wide(256, choice.spec.share, SWIGLU, gather)
-        launch.one(x.device, spec, problem, *(launch.matrix(*pair) for pair in pairs))
+        matrices = (launch.matrix(*pair) for pair in pairs)
+        launch.one(x.device, spec, problem, *matrices, NO_EXTRAS.curve, NO_EXTRAS.gate_up_bias)
 
     copy = torch.empty_like(operands[False][0]).view(torch.int32)
     calls = {
