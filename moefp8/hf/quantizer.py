@@ -17,6 +17,7 @@ from moefp8.hf.layout import Layout
 from moefp8.hf.saving import install_save
 from moefp8.layers import FP4Experts, FP8Experts, FP8Linear
 from moefp8.layers.base import frozen
+from moefp8.layers.fp4_experts import why_widened
 
 METHOD = "moefp8"
 
@@ -52,8 +53,11 @@ class FP8ExpertsQuantizer(HfQuantizer):
         self.supplier = vars(quantization_config).pop("supplier", None)
         self.forms: dict[str, ExpertsForm] = {}
         self.operation: Any = None
+        self.is_planning = False
 
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
+        """A `device_map` such as "auto" comes twice: as it is, and then as transformers' plan."""
+        self.is_planning = isinstance(device_map, str)
         if not isinstance(device_map, dict):
             return
         if "disk" in device_map.values() and not (self.supplier and self.supplier.is_quantized):
@@ -106,6 +110,8 @@ class FP8ExpertsQuantizer(HfQuantizer):
         return not self.supplier and owner(self.forms, param_name) is not None
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        if self.is_planning and _may_widen(model, param_name):
+            return 2 * param.element_size()
         if self.supplier or not (found := owner(self.forms, param_name)):
             return param.element_size()
         leaf = self.forms[found[0]].tensors[found[1]].leaf
@@ -148,6 +154,15 @@ class FP8ExpertsQuantizer(HfQuantizer):
 
 def _fp8_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, FP8Experts | FP8Linear)]
+
+
+def _may_widen(model: nn.Module, key: str) -> bool:
+    """Whether these are MXFP4 codes that some device of this machine would hold in FP8."""
+    module, _, leaf = key.rpartition(".")
+    if leaf not in WEIGHTS or not isinstance(layer := model.get_submodule(module), FP4Experts):
+        return False
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return any(why_widened(layer, device) for device in (torch.device("cpu"), *gpus))
 
 
 def _linear_placeholder(linear: Any) -> FP8Linear:

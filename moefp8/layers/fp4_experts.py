@@ -93,12 +93,9 @@ class FP4Experts(FP8Experts):
         device = self.down_proj.device
         if self._originals or device.type == "meta":
             return
-        if not self.fused:
-            self._widen("its activation is no moefp8.Activation")
+        if reason := why_widened(self, device):
+            self._widen(reason)
         elif device.type == "cuda" and not kernels.why_not(device):
-            if not kernels.reads_mxfp4(device):
-                self._widen("only Hopper's main loop has an MXFP4 kernel")
-                return
             for leaf in WEIGHTS:
                 laid_out = kernels.addressable_weight(self._weight(leaf))
                 getattr(self, leaf).data, getattr(self, leaf + SCALE).data = laid_out
@@ -156,6 +153,15 @@ class FP4Experts(FP8Experts):
         super()._load_from_state_dict(state, prefix, *args)
         if given and not any(getattr(self, key).is_meta for key in self.exact):
             self.settle()
+
+
+def why_widened(layer: FP4Experts, device: torch.device) -> str | None:
+    """The reason that the layer would hold its weights in FP8 there, in twice the memory."""
+    if not layer.fused:
+        return "its activation is no moefp8.Activation"
+    if device.type == "cuda" and not kernels.why_not(device) and not kernels.reads_mxfp4(device):
+        return "only Hopper's main loop has an MXFP4 kernel"
+    return None
 
 
 def _check_sizes(experts: int, hidden: int, inter: int) -> None:

@@ -244,6 +244,25 @@ def test_layers_offloaded_to_disk_give_the_same_result(folders, tmp_path):
     assert torch.equal(logits(model), logits(moefp8.from_pretrained(folders["gpt_oss"])))
 
 
+@pytest.mark.parametrize("device_map", ["auto", "sequential"])
+@pytest.mark.parametrize("reads_mxfp4", [True, False])
+def test_a_device_map_leaves_room_for_widening(monkeypatch, tmp_path, device_map, reads_mxfp4):
+    """The CPU stands in for a card that holds the model in 4 bits, and not in 8."""
+    write_gpt_oss(tmp_path / "model", num_local_experts=32, num_hidden_layers=4, layer_types=None)
+    packed = moefp8.from_pretrained(tmp_path / "model").get_memory_footprint()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(kernels, "why_not", lambda device: None)
+    monkeypatch.setattr(kernels, "reads_mxfp4", lambda device: reads_mxfp4)
+    model = moefp8.from_pretrained(
+        tmp_path / "model",
+        device_map=device_map,
+        max_memory={"cpu": int(1.5 * packed)},
+        offload_folder=tmp_path / "offload",
+    )
+    placed = [not layer.down_proj.is_meta for layer in expert_layers(model).values()]
+    assert placed[0] and all(placed) == reads_mxfp4
+
+
 def load_share(folder):
     model = moefp8.from_pretrained(folder, expert_parallel=True)
     return [layer.num_experts for layer in expert_layers(model).values()], logits(model)
