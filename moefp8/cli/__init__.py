@@ -127,7 +127,7 @@ def _parser() -> argparse.ArgumentParser:
         "--against", metavar="MODEL", help="the BF16 original, for --accuracy on an FP8 checkpoint"
     )
     for sub in (generate, chat, check):
-        sub.add_argument("--device", help="such as cpu or cuda:1. Default: the GPUs, if any")
+        sub.add_argument("--device", help="such as cpu or cuda:1, or auto for all the GPUs")
         sub.add_argument(
             "--trust-remote-code", action="store_true", help="run the tokenizer's own code"
         )

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from moefp8.cli.devices import choose_device_map
+from moefp8.cli.devices import choose_device
+from moefp8.cli.placement import place
 from moefp8.hf import from_pretrained, optimize
 from moefp8.hf.source import Source
 
@@ -17,7 +18,7 @@ Message = dict[str, str]
 
 def load_tokenizer(args: argparse.Namespace) -> Any:
     """It first refuses all that can be refused before the weights are read."""
-    choose_device_map(args.device)
+    choose_device(args.device)
     source = Source(args.model, {"revision": args.revision})
     source.declared()
     return source.tokenizer(args.trust_remote_code)
@@ -27,7 +28,7 @@ def load_model(args: argparse.Namespace, tokenizer: Any, like: Tensor) -> Any:
     """The model, ready for prompts like these tokens, and with the seed set."""
     if not like.numel():
         raise ValueError("the prompt is empty")
-    device_map = choose_device_map(args.device)
+    device_map = place(args)
     if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
     model: Any = from_pretrained(

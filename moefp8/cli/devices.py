@@ -10,8 +10,9 @@ LOOP_NAMES = {"hopper": "Hopper", "portable": "portable", "blackwell": "Blackwel
 
 def choose_device(name: str | None) -> torch.device:
     """The device of `--device`, or else the GPU if there is one."""
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name if name and name != "auto" else usual)
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
@@ -19,9 +20,9 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_device_map(name: str | None) -> str | torch.device:
-    """Without `--device`, a model spreads over all the GPUs."""
+    """Unless `--device` names one, a model may spread over all the GPUs."""
     device = choose_device(name)
-    return "auto" if name is None and device.type == "cuda" else device
+    return "auto" if name in (None, "auto") and device.type == "cuda" else device
 
 
 def describe_path(device: torch.device) -> str:

@@ -1,0 +1,44 @@
+"""Where `generate` and `chat` put a model. Only one that is on a single GPU gets graphs."""
+
+import argparse
+
+import torch
+
+from moefp8.cli.devices import choose_device, choose_device_map
+from moefp8.hf.experts import WEIGHTS
+from moefp8.hf.layout import Layout
+from moefp8.hf.source import Source, skeleton
+from moefp8.layers import FP4Experts
+from moefp8.layers.fp4_experts import why_widened
+
+WEIGHTS_SHARE = 0.8  # of a GPU's free memory. The rest is for the context and the graphs
+
+
+def place(args: argparse.Namespace) -> str | torch.device:
+    """The `device_map`. Without `--device`, a model spreads only if it is too large for one GPU."""
+    device_map = choose_device_map(args.device)
+    if args.device or device_map != "auto" or torch.cuda.device_count() < 2:
+        return device_map
+    gpu = choose_device(None)
+    needed = weight_bytes(Source(args.model, {"revision": args.revision}), args.dtype, gpu)
+    return gpu if needed <= WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0] else device_map
+
+
+def weight_bytes(source: Source, dtype: str | None, device: torch.device) -> int:
+    """The loaded model's size, from its config.
+
+    It errs high: FP8 linear layers count as floats, and what may stay in float32 counts as that.
+    """
+    config, mxfp4 = source.config()[0], source.expected().mxfp4
+    floats = getattr(torch, dtype) if dtype else config.dtype or torch.float32
+    layout = Layout(skeleton(config))
+    model, added = layout.skeleton, 0
+    for name, form in layout.forms.items():
+        layer = (form.build_mxfp4 if mxfp4 else form.build)(model.get_submodule(name))
+        if isinstance(layer, FP4Experts) and why_widened(layer, device):
+            added += sum(getattr(layer, leaf).nbytes for leaf in WEIGHTS)
+        model.set_submodule(name, layer)
+    return added + sum(
+        weight.numel() * torch.float32.itemsize if layout.stays_float32(key) else weight.nbytes
+        for key, weight in model.to(floats).named_parameters()
+    )
