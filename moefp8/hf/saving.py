@@ -202,6 +202,9 @@ def _experts(reading: Reading, state: State) -> dict[str, dict[str, Tensor]]:
                 for end, piece in pieces.items()
             }
     for (module, leaf), name in reading.small.items():
-        key = f"{module}.{leaf}"
-        groups[key] = {name if reading.per_expert(module) else key: state[key]}
+        key, form = f"{module}.{leaf}", reading.layout.forms[module]
+        if reading.per_expert(module):  # under the model's name, and so in its order
+            groups[key] = {name: form.restore(form.names(leaf)[0], state[key])}
+        else:
+            groups[key] = {key: state[key]}
     return groups

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,15 @@ from moefp8.core.constants import MX_GROUP, blocks
 from moefp8.core.tensors import FP8Tensor
 from moefp8.hf.experts.activations import Gate
 from moefp8.hf.experts.callers import Call, adapt
+from moefp8.hf.experts.order import Rearranged, gate_first
 from moefp8.layers import FP4Experts, FP8Experts
 
 # The parameters of FP8Experts, which are called leaves here.
 GATE_UP, DOWN = WEIGHTS = "gate_up_proj", "down_proj"
 GATE_UP_BIAS, DOWN_BIAS = BIASES = "gate_up_proj_bias", "down_proj_bias"
 NORM = "norm_weight"
+
+Layer = TypeVar("Layer", bound=FP8Experts)
 
 
 class Held(NamedTuple):
@@ -106,9 +109,7 @@ class ExpertsForm:
 
     def bias(self, leaf: str, bias: Tensor) -> Tensor:
         """One of `biases`, in FP8Experts' order."""
-        if leaf == GATE_UP_BIAS and self.interleaved:
-            return torch.cat((bias[:, ::2], bias[:, 1::2]), 1)
-        return bias
+        return gate_first(bias) if leaf == GATE_UP_BIAS and self.interleaved else bias
 
     def restore(self, name: str, tensor: Tensor) -> Tensor:
         """The module's tensor `name`, from the values of the leaf that it fills."""
@@ -128,7 +129,17 @@ class ExpertsForm:
             own = [module.get_parameter(name) for name in self.names(leaf)]
             tensors += self._placeholder(leaf) if own[0].is_meta else self.quantize(leaf, *own)
         options |= self._options(module)
-        return FP8Experts(*tensors, **options).train(module.training)
+        return self._standing_for(module, FP8Experts(*tensors, **options))
+
+    def _standing_for(self, module: nn.Module, layer: Layer) -> Layer:
+        weights = {
+            leaf: packing
+            for leaf in WEIGHTS
+            if leaf in self.tensors and (packing := self.packing(leaf)) != Packing(packing.parts)
+        }
+        alternates = self.interleaved and GATE_UP_BIAS in self.tensors
+        Rearranged(weights, GATE_UP_BIAS if alternates else None).guard(layer)
+        return layer.train(module.training)
 
     def _options(self, module: nn.Module) -> dict[str, Any]:
         options: dict[str, Any] = {"activation": self.activation}
@@ -147,7 +158,7 @@ class ExpertsForm:
             for per_byte in (2, MX_GROUP)
         ]
         tensors = weights or [torch.empty(s, dtype=torch.uint8, device="meta") for s in shapes]
-        return FP4Experts(*tensors, **self._options(module), **options).train(module.training)
+        return self._standing_for(module, FP4Experts(*tensors, **self._options(module), **options))
 
     def install(self, model: nn.Module, name: str, layer: nn.Module) -> None:
         """Put `layer` in the module's place, and make the module's block fit it."""
