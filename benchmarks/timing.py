@@ -9,12 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
+from moefp8.core.graphs import Graph
 from moefp8.core.graphs import capture as capture_graph
 
 Call = Callable[[], torch.Tensor]
 
 
-def capture(calls: Sequence[Call], gap: Call) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]:
+def capture(calls: Sequence[Call], gap: Call) -> tuple[Graph, list[torch.Tensor]]:
     """One graph holding every call in order, after an eager warm-up, and the calls' outputs."""
 
     def run(some: Sequence[Call]) -> list[torch.Tensor]:
@@ -24,7 +25,7 @@ def capture(calls: Sequence[Call], gap: Call) -> tuple[torch.cuda.CUDAGraph, lis
     return capture_graph(lambda: run(calls), warm_up=lambda: run(calls[:2]))
 
 
-def replay_time(graph: torch.cuda.CUDAGraph) -> float:
+def replay_time(graph: Graph) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     graph.replay()  # keeps the queue full, so no launch gap is timed
     start.record()
@@ -47,7 +48,7 @@ def quick_graphs(contenders: Mapping[Hashable, Sequence[Call]]) -> dict:
     """For sweeps: each contender's graph and its count of calls. Capturing frees no memory."""
     gap, pool = _gap()[0], torch.cuda.graph_pool_handle()
 
-    def graph_of(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    def graph_of(calls: Sequence[Call]) -> Graph:
         def run() -> None:
             for call in calls:
                 gap()

@@ -5,7 +5,7 @@ import torch
 
 from moefp8 import kernels
 
-pytest.register_assert_rewrite("formulas", "helpers")
+pytest.register_assert_rewrite("decoding", "formulas", "helpers")
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings

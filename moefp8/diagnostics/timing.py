@@ -10,17 +10,11 @@ from moefp8.core import graphs
 
 
 def captured(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    """`work` as a CUDA graph, after two runs of it. On other devices, `work` after one."""
+    """`work` as a CUDA graph, or on other devices `work` itself, after one run of it."""
     if device.type != "cuda":
         work()
         return work
-
-    def warm_up() -> None:
-        work()
-        with graphs.no_synchronisation():  # such work is refused before a capture begins
-            work()
-
-    return graphs.capture(work, device, warm_up=warm_up)[0].replay
+    return graphs.capture(work, device)[0].replay
 
 
 def seconds(work: Callable[[], object], device: torch.device, calls: int, rounds: int = 3) -> float:

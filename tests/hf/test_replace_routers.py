@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import cpu_offload, dispatch_model
 from accelerate.hooks import remove_hook_from_module
-from helpers import same_bits
+from helpers import no_synchronisation, same_bits
 from ranks import run_ranks
 from tiny_models import FAMILIES, assert_same_model, logits, saved_model, tiny_model, typical_error
 from torch import nn
@@ -323,6 +323,6 @@ def test_a_captured_router_follows_new_tokens(family):
     graph, result = graphs.capture(lambda: router(x))
     x.normal_()
     graph.replay()
-    with graphs.no_synchronisation():
+    with no_synchronisation():
         expected = router(x)
     assert all(map(same_bits, result, expected))

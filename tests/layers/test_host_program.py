@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import (
     ends_of,
+    no_synchronisation,
     random_activations,
     random_batch,
     random_experts,
@@ -134,7 +135,7 @@ def test_the_host_never_waits_for_the_gpu(tokens, unfused):
     )
     x = random_tokens(tokens, 200, "cuda")
     expected = moe(x)
-    with graphs.no_synchronisation():
+    with no_synchronisation():
         y = moe(x)
     assert same_bits(y, expected)
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from helpers import (
     FLOATS,
+    no_synchronisation,
     random_batch,
     random_experts,
     row_error,
@@ -278,6 +279,6 @@ def test_the_decode_mode_replays_in_a_graph_with_nccl(nccl):
             target.copy_(values)
         graph.replay()
         formulas.assert_layer_close(y, whole(*batch))
-        with graphs.no_synchronisation():
+        with no_synchronisation():
             eager = layer(*batch)
         assert same_bits(y, eager)

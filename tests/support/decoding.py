@@ -1,9 +1,12 @@
 """Small models of the families that `optimize` is tested on, and ways to watch them generate."""
 
+import copy
+
 import torch
 from tiny_models import tiny_model
 
 import moefp8
+from moefp8.hf.generation import cache, decoder, replica
 from moefp8.hf.generation.step import CACHE_NAMES, Step
 
 FAMILIES = {
@@ -71,12 +74,32 @@ def errors(got, expected):
 
 
 def count_launches(monkeypatch):
-    """A list that gains the shape of each decoding step that is launched from now on."""
+    """A list that gains the key of each decoding step that is launched from now on."""
     launches, launch = [], Step.launch
 
     def counted(step, tokens):
-        launches.append(step.shape)
+        launches.append(step.key)
         launch(step, tokens)
 
     monkeypatch.setattr(Step, "launch", counted)
     return launches
+
+
+def as_on_a_gpu(monkeypatch):
+    """Take the way of a GPU, with caches that grow every 16 tokens and layers left uncompiled."""
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
+    monkeypatch.setattr(cache, "_SMALLEST", 16)
+    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
+    return count_launches(monkeypatch)
+
+
+def pair(family="qwen3_moe", **changes):
+    plain = small_model(family, **changes)
+    return moefp8.optimize(copy.deepcopy(plain)), plain
+
+
+def assert_same_logits(got, expected):
+    """Now and then, a last bit changes how the experts' input rounds to FP8."""
+    assert torch.equal(got.sequences, expected.sequences)
+    found = errors(got, expected)
+    assert found.quantile(0.7) < 1e-4 and found.max() < 0.01

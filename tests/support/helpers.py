@@ -1,7 +1,9 @@
 """Inputs and comparisons that make a wrong kernel show."""
 
+import contextlib
 import functools
 import math
+import warnings
 
 import torch
 
@@ -227,3 +229,14 @@ def laid_out(t, layout):
         case "aligned_rows":
             target = storage(*lead, width + 32 - width % 16)[..., :width]
     return target.copy_(t)
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    """Within this, an operation that makes the host wait for the GPU raises, in every thread."""
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

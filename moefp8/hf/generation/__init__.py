@@ -1,7 +1,8 @@
 """Decoding from CUDA graphs, inside transformers' own `generate`.
 
 entry        `optimize`, which gives a model the `generate` that comes here
-call         one call of it: which passes are decoding steps, and how the next starts early
+answer       one call of it: which passes are decoding steps, and how the next starts early
+turns        how threads keep out of each other's compiles and captures
 obstacles    what a graph cannot hold
 decoder      the graphs that a model keeps, and when they are out of date
 step         one graph, with the tensors that it reads

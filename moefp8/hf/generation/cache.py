@@ -28,7 +28,7 @@ def capacity_for(tokens: int) -> int:
     return round_up(tokens, stride)
 
 
-def layout_of(cache: Any) -> tuple[Any, ...]:
+def structure_of(cache: Any) -> tuple[Any, ...]:
     """All that a `FixedCache` for this one depends on, but for the batch and the length."""
     if type(cache) is not DynamicCache or cache.offloading:
         kind = "offloaded" if type(cache) is DynamicCache else f"a {type(cache).__name__}"
@@ -112,6 +112,16 @@ class FixedCache:
         if list(map(id, self._states())) != list(map(id, self.states)):
             raise Obstacle("the model moves its recurrent state at each step")
 
+    def undo_step(self) -> None:
+        """The next step then writes the same slots again."""
+        if self.states:
+            raise RuntimeError(
+                "the last token changed after its step had begun, and this model's recurrent state "
+                "cannot take a step back: pass disable_compile=True to generate"
+            )
+        self.counts.sub_(1)
+        self.seen.sub_(1)
+
     def take(self, cache: Any, real: Tensor) -> None:
         """Move `cache` into this one. `real` [B, length] is false at its padding."""
         windows = self.spans.keys() - {None}
@@ -160,13 +170,13 @@ class FixedCache:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Place:
+class LayerIndex:
     """Stands for `layer_idx` in a compiled layer, so that all layers of a kind look alike.
 
     It is no number: a model that computes with its index fails, where a zero would mislead it.
     """
 
-    index: int
+    value: int
 
     def __eq__(self, other: object) -> bool:
         raise Obstacle("the model's layers compute with their index")
@@ -176,11 +186,11 @@ class Place:
 
 
 class LayerCache:
-    """The part of a cache that one decoder layer uses, addressed by `Place`."""
+    """The part of a cache that one decoder layer uses, addressed by `LayerIndex`."""
 
     def __init__(self, layers: list[Any]) -> None:
         self.inner = Cache(layers=layers)
-        self.layers = _ByPlace(layers)
+        self.layers = _ByIndex(layers)
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self.inner, name)
@@ -191,16 +201,16 @@ class LayerCache:
         return call if callable(method) else method
 
 
-class _ByPlace:
+class _ByIndex:
     def __init__(self, layers: list[Any]) -> None:
         self.layers = layers
 
-    def __getitem__(self, place: Place) -> Any:
-        return self.layers[place.index]
+    def __getitem__(self, index: LayerIndex) -> Any:
+        return self.layers[index.value]
 
 
 def _index(argument: Any) -> Any:
-    return argument.index if isinstance(argument, Place) else argument
+    return argument.value if isinstance(argument, LayerIndex) else argument
 
 
 def _holds_keys(layer: Any) -> bool:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from moefp8.hf.experts.shell import PLAIN
+from moefp8.hf.generation import turns
 from moefp8.hf.generation.obstacles import Obstacle, tensors_of
 from moefp8.hf.generation.projections import Joined, lay_side_by_side
 from moefp8.hf.generation.replica import replicate
-from moefp8.hf.generation.step import Request, Shape, Step
+from moefp8.hf.generation.step import Request, Step, StepKey
 from moefp8.hf.routers import replace_routers
 
 ATTRIBUTE = "_moefp8_decoder"  # of the model
@@ -32,9 +33,9 @@ def on_gpu(model: nn.Module) -> bool:
 
 def of(model: nn.Module) -> "Decoder":
     if ATTRIBUTE not in vars(model):
-        with contextlib.suppress(ValueError):  # it has no FP8 experts
+        with turns.alone(), contextlib.suppress(ValueError):  # it has no FP8 experts
             replace_routers(model, strict=False)
-        vars(model)[ATTRIBUTE] = Decoder()
+        vars(model).setdefault(ATTRIBUTE, Decoder())  # another thread may have come first
     return vars(model)[ATTRIBUTE]
 
 
@@ -43,7 +44,7 @@ class Decoder:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.idle: dict[Shape, Step] = {}  # the least recently used first
+        self.idle: dict[StepKey, Step] = {}  # the least recently used first
         self.warned: set[str] = set()
         self._fingerprint: list[Any] = []
         self._joined: Joined = {}
@@ -75,7 +76,7 @@ class Decoder:
     def borrow(self, request: Request) -> Step:
         """A step that has taken over the request's cache."""
         try:
-            step = self.idle.pop(request.shape, None) or self._build(request)
+            step = self.idle.pop(request.key, None) or self._build(request)
             step.take(request)
         except torch.OutOfMemoryError:
             self.idle.clear()
@@ -85,15 +86,16 @@ class Decoder:
     def put_back(self, step: Step) -> None:
         if not any(step.replica is replica for replica in self._replicas.values()):
             return  # the model changed meanwhile
-        self.idle[step.shape] = step
+        self.idle[step.key] = step
         room = IDLE_SHARE * _memory(step.device)
         if step.cache.nbytes > room:
-            del self.idle[step.shape]
+            del self.idle[step.key]
         while len(self.idle) > IDLE_STEPS or sum(s.cache.nbytes for s in self.idle.values()) > room:
             del self.idle[next(iter(self.idle))]
 
+    @turns.alone()
     def _build(self, request: Request) -> Step:
-        kind = request.shape.form, request.shape.batch == 1
+        kind = request.key.form, request.key.batch == 1
         if kind not in self._announced:
             self._announced.add(kind)
             rows = "one sequence" if kind[1] else "batches"
@@ -103,6 +105,7 @@ class Decoder:
                 continue
             try:
                 step = Step(self._replicas[compiled], request)
+                step.capture()
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the model's code or the compiler, which raise anything

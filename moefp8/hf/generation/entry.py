@@ -10,7 +10,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from moefp8.hf import methods
-from moefp8.hf.generation import call, decoder
+from moefp8.hf.generation import answer, decoder
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,7 +45,7 @@ def _optimized(plain: Any) -> type:
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not decoder.on_gpu(self):
             return plain.generate(self, *args, **kwargs)
-        return call.generate(self, plain, args, kwargs)
+        return answer.generate(self, plain, args, kwargs)
 
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         """`model.cpu()` must free all that the model has on the GPU."""

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moefp8.hf import compat
 from moefp8.hf.generation import attention
-from moefp8.hf.generation.cache import FixedLayer, LayerCache, Place
+from moefp8.hf.generation.cache import FixedLayer, LayerCache, LayerIndex
 from moefp8.hf.generation.projections import Joined, joined_projections
 
 OPTIONS: dict[str, Any] = {
@@ -62,7 +62,7 @@ def replicate(model: nn.Module, joined: Joined, compiled: bool) -> Any:
         if indices is not None and isinstance(index := own.get("layer_idx"), int):
             if index not in indices:
                 indices.append(index)
-            own["layer_idx"] = Place(indices.index(index))
+            own["layer_idx"] = LayerIndex(indices.index(index))
         children = module._modules.items()
         own["_modules"] = {name: c if c is None else visit(c, indices) for name, c in children}
         own["_modules"] |= joined_projections(module, joined)

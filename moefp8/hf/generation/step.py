@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import Cache
 
 from moefp8.core import graphs
-from moefp8.hf.generation import attention
-from moefp8.hf.generation.cache import FixedCache, capacity_for, layout_of
+from moefp8.hf.generation import attention, turns
+from moefp8.hf.generation.cache import FixedCache, capacity_for, structure_of
 from moefp8.hf.generation.obstacles import Obstacle
 from moefp8.hf.generation.replica import room_to_compile
 
@@ -18,7 +18,7 @@ _TENSORS = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
 CACHE_NAMES = ("cache", "past_key_values")  # transformers' newer and older name
 
 
-class Shape(NamedTuple):
+class StepKey(NamedTuple):
     """What tells one graph of a model from another."""
 
     batch: int
@@ -35,7 +35,7 @@ class Request:
     real: Tensor  # [B, tokens in the cache], false at padding
     tensors: dict[str, Tensor]
     constants: dict[str, Any]
-    shape: Shape
+    key: StepKey
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "Request":
@@ -45,7 +45,7 @@ class Request:
         if cache_name is None:
             raise Obstacle("the model keeps no cache that moefp8 knows")
         cache, mask = rest.pop(cache_name), rest.pop("attention_mask", None)
-        layout = layout_of(cache)
+        layers = structure_of(cache)
         tensors = {name: rest.pop(name) for name in _TENSORS if name in rest}
         for name, value in rest.items():
             if not isinstance(value, bool | int | float | str):
@@ -61,49 +61,67 @@ class Request:
         # One row of positions may stand for all.
         tensors = {name: t.expand(*t.shape[:-2], batch, 1) for name, t in tensors.items()}
         kinds = tuple((name, t.dtype, t.shape[:-2]) for name, t in tensors.items())
-        shape = Shape(batch, capacity_for(length + 1), (layout, kinds, tuple(rest.items())))
-        return cls(cache, cache_name, mask[:, :-1].bool(), tensors, rest, shape)
+        key = StepKey(batch, capacity_for(length + 1), (layers, kinds, tuple(rest.items())))
+        return cls(cache, cache_name, mask[:, :-1].bool(), tensors, rest, key)
 
 
 class Step:
     """Each `launch` takes a token for each row into the cache, and writes the next logits."""
 
     def __init__(self, replica: Any, request: Request) -> None:
-        self.replica, self.shape = replica, request.shape
+        self.replica, self.key = replica, request.key
         self.device = request.tensors["input_ids"].device
         chunk = getattr(replica.config.get_text_config(decoder=True), "attention_chunk_size", None)
-        self.cache = FixedCache(request.cache, *self.shape[:2], chunk, self.device)
+        self.cache = FixedCache(request.cache, *self.key[:2], chunk, self.device)
         self.inputs = {name: t.new_zeros(t.shape) for name, t in request.tensors.items()}
         self.constants = request.constants | {request.cache_name: self.cache.for_model}
-        self.graph = None
+        self.graph: graphs.Graph | None = None
+
+    def capture(self) -> None:
+        """Compile, and on a GPU capture. It spoils the cache, so it comes before `take`."""
         with room_to_compile():
             if self.device.type == "cuda":
                 self.graph, self.logits = graphs.capture(self._work, self.device)
-                self.stream = torch.cuda.Stream(self.device)
             else:
                 self.logits = self._work()
 
     def take(self, request: Request) -> None:
+        self._wait()
         self.cache.take(request.cache, request.real)
         for name, tensor in request.tensors.items():
             self.inputs[name].copy_(tensor)
 
     def launch(self, tokens: Tensor) -> None:
         """It runs on a stream of its own, so that the host can wait for `tokens` and not for it."""
-        if self.graph is None:
-            self.inputs["input_ids"].copy_(tokens)
-            self.logits = self._work()
-            return
-        self.inputs["input_ids"].copy_(tokens, non_blocking=True)
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self.stream):
-            self.graph.replay()
+        with turns.on(self.device):
+            self.inputs["input_ids"].copy_(tokens, non_blocking=True)
+            if self.graph is None:
+                self.logits = self._work()
+                return
+            self.follow_caller()
+            with torch.cuda.stream(self.graph.stream):
+                self.graph.replay()
+
+    def undo(self) -> None:
+        """Take back the last launch."""
+        self._wait()
+        self.cache.undo_step()
+        if "position_ids" in self.inputs:
+            self.inputs["position_ids"].sub_(1)
 
     def result(self) -> Tensor:
         """The logits, which hold until the next launch. The host does not wait."""
-        if self.graph is not None:
-            torch.cuda.current_stream(self.device).wait_stream(self.stream)
+        self._wait()
         return self.logits
+
+    def follow_caller(self) -> None:
+        """Put the step's stream behind all that the current one has been given."""
+        if self.graph is not None:
+            self.graph.stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def _wait(self) -> None:
+        if self.graph is not None:
+            torch.cuda.current_stream(self.device).wait_stream(self.graph.stream)
 
     def _work(self) -> Tensor:
         self.cache.begin_step()

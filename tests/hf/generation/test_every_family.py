@@ -3,11 +3,10 @@
 import warnings
 
 import pytest
-from decoding import count_launches, errors, forced, prompts
+from decoding import as_on_a_gpu, errors, forced, prompts
 from tiny_families import all_families, family_model
 
 import moefp8
-from moefp8.hf.generation import cache, decoder, replica
 
 pytestmark = pytest.mark.slow
 
@@ -28,11 +27,8 @@ OTHER_REASONS = {
 
 @pytest.mark.parametrize("family", sorted(set(all_families()) - OTHER_TASKS))
 def test_logits_are_the_plain_models(family, monkeypatch):
-    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
-    monkeypatch.setattr(cache, "_SMALLEST", 16)
-    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
     # Its experts stay in float32, so that a wrong key in a window cannot pass for FP8's rounding.
-    model, launches = family_model(family).float().eval(), count_launches(monkeypatch)
+    model, launches = family_model(family).float().eval(), as_on_a_gpu(monkeypatch)
     config = model.config.get_text_config(decoder=True)
     windows = ("sliding_window", "attention_chunk_size")
     for holder in (config, *model.modules()):

@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import threading
 import warnings
 import weakref
 
@@ -11,7 +10,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate.utils import clean_state_dict_for_safetensors
-from decoding import WITH_GRAPHS, cache_of, count_launches, errors, forced, prompts, small_model
+from decoding import (
+    WITH_GRAPHS,
+    as_on_a_gpu,
+    assert_same_logits,
+    cache_of,
+    count_launches,
+    errors,
+    forced,
+    pair,
+    prompts,
+    small_model,
+)
 from safetensors.torch import load_file, save_model
 from tiny_models import saved_model, tiny_model
 from tiny_tokenizer import save_tokenizer
@@ -28,7 +38,7 @@ from transformers import (
 )
 
 import moefp8
-from moefp8.hf.generation import cache, decoder, replica
+from moefp8.hf.generation import decoder, replica
 from moefp8.hf.generation.step import Step
 
 pytestmark = pytest.mark.filterwarnings("error:moefp8")
@@ -36,23 +46,7 @@ pytestmark = pytest.mark.filterwarnings("error:moefp8")
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Takes the way of a GPU, with caches that grow every 16 tokens and layers left uncompiled."""
-    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
-    monkeypatch.setattr(cache, "_SMALLEST", 16)
-    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
-    return count_launches(monkeypatch)
-
-
-def pair(family="qwen3_moe", **changes):
-    plain = small_model(family, **changes)
-    return moefp8.optimize(copy.deepcopy(plain)), plain
-
-
-def assert_same_logits(got, expected):
-    """Now and then, a last bit changes how the experts' input rounds to FP8."""
-    assert torch.equal(got.sequences, expected.sequences)
-    found = errors(got, expected)
-    assert found.quantile(0.7) < 1e-4 and found.max() < 0.01
+    return as_on_a_gpu(monkeypatch)
 
 
 @pytest.mark.parametrize("family", WITH_GRAPHS)
@@ -63,7 +57,7 @@ def test_a_padded_batch_has_the_eager_logits_as_its_cache_grows_and_in_a_later_c
     for lengths, steps in (([9, 3], 14), ([2, 5], 4)):
         inputs = prompts(lengths)
         assert_same_logits(forced(fast, inputs, steps), forced(plain, inputs, steps))
-    assert {shape.capacity for shape in launches} == {16, 32}
+    assert {key.capacity for key in launches} == {16, 32}
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_next"])
@@ -150,17 +144,6 @@ def test_stop_strings_end_an_answer_from_the_steps(launches):
     options = {"stop_strings": tokenizer.decode(whole[7:9]), "tokenizer": tokenizer}
     assert torch.equal(forced(fast, prompts([5]), 9, **options).sequences[0], whole[:9])
     assert launches
-
-
-def test_a_step_starts_before_generate_waits_for_its_token(launches):
-    started = []
-
-    def watch(tokens, scores):
-        started.append(len(launches))
-        return torch.tensor([False])
-
-    forced(pair()[0], prompts([4]), 4, stopping_criteria=[watch])
-    assert started == [0, 2, 3, 4]
 
 
 def test_a_pipeline_uses_the_steps(launches, tmp_path):
@@ -259,11 +242,11 @@ def test_a_step_is_reused_and_few_are_kept(launches, monkeypatch):
     assert list(idle.values()) == first
     for batch in (2, 3):
         forced(fast, prompts([3] * batch), 2)
-    assert [shape.batch for shape in idle] == [2, 3]
+    assert [key.batch for key in idle] == [2, 3]
     room = next(iter(idle.values())).cache.nbytes
     monkeypatch.setattr(decoder, "_memory", lambda device: room / decoder.IDLE_SHARE)
     forced(fast, prompts([3] * 2), 2)
-    assert [shape.batch for shape in idle] == [2]
+    assert [key.batch for key in idle] == [2]
 
 
 def test_the_caches_go_with_the_model_without_a_collection(launches):
@@ -314,19 +297,6 @@ def test_an_interrupted_call_leaves_a_whole_cache_and_a_working_model(launches):
             forced(model, prompts([5]), 9, stopping_criteria=[interrupt], **{name: own})
     torch.testing.assert_close(*(own.layers[0].keys for own in caches))
     assert_same_logits(*(forced(model, prompts([6]), 3) for model in models))
-
-
-def test_threads_take_turns(launches):
-    (fast, plain), results = pair(), {}
-
-    def answer(length):
-        results[length] = forced(fast, prompts([length]), 5)
-
-    threads = [threading.Thread(target=answer, args=(length,)) for length in (4, 7)]
-    for method in (threading.Thread.start, threading.Thread.join):
-        list(map(method, threads))
-    for length in (4, 7):
-        assert_same_logits(results[length], forced(plain, prompts([length]), 5))
 
 
 def test_the_model_still_pickles_and_saves(launches, tmp_path):

@@ -17,7 +17,7 @@ from decoding import (
 )
 
 import moefp8
-from moefp8.hf.generation import attention
+from moefp8.hf.generation import attention, replica
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:moefp8")]
 
@@ -55,7 +55,7 @@ def test_logits_are_as_close_to_eager_as_eager_is_to_itself_at_another_batch_siz
     with contextlib.nullcontext() if graphs else pytest.warns(RuntimeWarning, match="its cache"):
         first = logits(fast, batches[rows])
     assert torch.equal(logits(fast, batches[rows]), first)
-    assert {shape.capacity for shape in launches} == ({512, 1024} if graphs else set())
+    assert {key.capacity for key in launches} == ({512, 1024} if graphs else set())
     ours, own = error(first, eager[rows]), error(*eager.values())
     record_property("errors", f"{family}, {rows}: ours {ours:.5f}, eager's own {own:.5f}")
     assert ours <= 2 * own
@@ -73,8 +73,19 @@ def test_a_conversation_continues_and_another_length_compiles_nothing(monkeypatc
             mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 9), value=1)
             inputs = {"input_ids": first.sequences, "attention_mask": mask}
             outputs.append(forced(model, inputs, 9, **cache_of(first)))
-    assert {shape.capacity for shape in launches} == {512, 1024}
+    assert {key.capacity for key in launches} == {512, 1024}
     assert errors(*outputs).max() < 0.04
+
+
+def test_a_step_that_waits_for_the_gpu_runs_as_before_and_sampling_still_works(monkeypatch):
+    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    fast = moefp8.optimize(small_model("qwen3_moe", "cuda", torch.bfloat16, rope_parameters=rope))
+    inputs = prompts([9], "cuda")
+    with pytest.warns(RuntimeWarning, match="disable_compile is set"):
+        expected = forced(fast, inputs, 4, disable_compile=True)
+    with pytest.warns(RuntimeWarning, match="it waits for the GPU"):
+        assert errors(forced(fast, inputs, 4, do_sample=True), expected).max() == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
