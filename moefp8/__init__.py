@@ -4,9 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from moefp8.core.activation import Activation
-from moefp8.core.mxfp4 import MXFP4Tensor
-from moefp8.core.tensors import FP8Tensor
-from moefp8.layers import ExpertParallel, FP4Experts, FP8Experts, FP8Linear, FP8MoE, Router
+from moefp8.core.formats import Format, FP8Tensor, MXFP4Tensor
+from moefp8.layers import (
+    ExpertParallel,
+    FP4Experts,
+    FP8Experts,
+    FP8Linear,
+    FP8MoE,
+    QuantizedExperts,
+    Router,
+)
 from moefp8.matmul import gemm, grouped_gemm, masked_gemm
 from moefp8.quant import quantize, quantize_mxfp4, quantize_weight
 from moefp8.routing import route
@@ -32,7 +39,9 @@ __all__ = [
     "FP8Linear",
     "FP8MoE",
     "FP8Tensor",
+    "Format",
     "MXFP4Tensor",
+    "QuantizedExperts",
     "Router",
     "convert",
     "from_pretrained",

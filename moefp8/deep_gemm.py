@@ -17,7 +17,7 @@ from torch import Tensor
 from moefp8 import ops
 from moefp8.core import checks, constants
 from moefp8.core.constants import SCALE_BLOCK, blocks
-from moefp8.core.tensors import FP8Tensor, Pair, checked_fp8
+from moefp8.core.formats.fp8 import FP8Tensor, Pair, checked_fp8
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.runtime.memory import ALIGNMENT
 from moefp8.matmul import multiply

@@ -11,7 +11,7 @@ from torch import Tensor
 from moefp8 import ops
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
-from moefp8.core.tensors import FP8Tensor, Pair, checked_fp8
+from moefp8.core.formats.fp8 import FP8Tensor, Pair, checked_fp8
 
 
 def gemm(a: Pair, b: Pair, *, out: Tensor | None = None) -> Tensor:

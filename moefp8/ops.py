@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from moefp8 import kernels, reference
 from moefp8.core import flat
 from moefp8.core.experts import Experts
+from moefp8.core.formats import FP8Tensor
 from moefp8.core.routing import RoutingRule
-from moefp8.core.tensors import FP8Tensor
 from moefp8.reference import quick
 
 R = TypeVar("R")
@@ -148,7 +148,7 @@ def experts(
     """The activation must be fusable. `out` may be x itself."""
     if not _is_traced(x):
         return _run_experts(x, ids, gates, layer, out)
-    y = _experts(x, ids, gates, *flat.weights_of(layer), *flat.extras_of(layer))
+    y = _experts(x, ids, gates, *flat.flattened(layer))
     return y if out is None else out.copy_(y)
 
 
@@ -171,9 +171,7 @@ def routed_experts(
     x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
 ) -> Tensor:
     if _is_traced(x):
-        return _routed_experts(
-            x, *flat.weights_of(layer), logits, bias, *rule, *flat.extras_of(layer)
-        )
+        return _routed_experts(x, *flat.flattened(layer), logits, bias, *rule)
     return _run_routed_experts(x, logits, bias, rule, layer)
 
 
@@ -222,32 +220,19 @@ def _experts(
     x: Tensor,
     ids: Tensor,
     gates: Tensor,
-    gate_up: Tensor,
-    gate_up_scale: Tensor,
-    down: Tensor,
-    down_scale: Tensor,
-    batch_invariant: bool = False,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 0.0,
-    norm_first: bool = False,
-    function: str | None = None,
-    numbers: Sequence[float] | None = None,
+    tensors: Sequence[Tensor | None],
+    words: str,
+    numbers: Sequence[float],
 ) -> Tensor:
-    weights = gate_up, gate_up_scale, down, down_scale, batch_invariant
-    extras = gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers
-    return _run_experts(x, ids, gates, flat.layer_of(weights, extras))
+    return _run_experts(x, ids, gates, flat.layer_of(tensors, words, numbers))
 
 
 @torch.library.custom_op("moefp8::routed_experts", mutates_args=())
 def _routed_experts(
     x: Tensor,
-    gate_up: Tensor,
-    gate_up_scale: Tensor,
-    down: Tensor,
-    down_scale: Tensor,
-    batch_invariant: bool,
+    tensors: Sequence[Tensor | None],
+    words: str,
+    numbers: Sequence[float],
     logits: Tensor,
     bias: Tensor | None,
     top_k: int,
@@ -257,18 +242,9 @@ def _routed_experts(
     group_score: str,
     normalize: bool,
     scale: float,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 0.0,
-    norm_first: bool = False,
-    function: str | None = None,
-    numbers: Sequence[float] | None = None,
 ) -> Tensor:
     rule = RoutingRule(top_k, scoring, groups, top_groups, group_score, normalize, scale)
-    weights = gate_up, gate_up_scale, down, down_scale, batch_invariant
-    extras = gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers
-    return _run_routed_experts(x, logits, bias, rule, flat.layer_of(weights, extras))
+    return _run_routed_experts(x, logits, bias, rule, flat.layer_of(tensors, words, numbers))
 
 
 _route.register_fake(_routing_like)

@@ -13,7 +13,7 @@ from torch import Tensor
 from moefp8.checkpoint import scales
 from moefp8.checkpoint.formats import refuse
 from moefp8.checkpoint.reader import Checkpoint, Stored
-from moefp8.core.mxfp4 import GROUP_BYTES, NAN
+from moefp8.core.formats.mxfp4 import GROUP_BYTES, NAN
 
 _BYTES, _EXPONENTS = ("U8", "I8"), ("U8", "F8_E8M0")
 _BLOCKS, _SCALES = "_blocks", "_scales"

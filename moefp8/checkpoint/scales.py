@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moefp8.checkpoint.formats import BLOCK, CHANNEL, TENSOR
 from moefp8.checkpoint.weights import SCALE_SUFFIX, Packing
-from moefp8.core import mxfp4
 from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.core.formats import mxfp4
 
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 

@@ -16,7 +16,7 @@ from moefp8.checkpoint.reader import Checkpoint, Stored
 from moefp8.checkpoint.scales import Grid
 from moefp8.checkpoint.weights import PLAIN, SCALE_SUFFIX, Packing, check_scaled, quantize_matrix
 from moefp8.core.constants import SCALE_BLOCK, blocks
-from moefp8.core.tensors import FP8Tensor, dequantize
+from moefp8.core.formats.fp8 import FP8Tensor, dequantize
 
 FP8 = "F8_E4M3"
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}

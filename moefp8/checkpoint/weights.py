@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moefp8 import reference
 from moefp8.core.constants import SCALE_BLOCK, blocks, round_up
+from moefp8.core.formats import BLOCK_FP8
 from moefp8.reference import Pair
 
 SCALE_SUFFIX = "_scale_inv"  # despite its name, it multiplies
@@ -52,7 +53,7 @@ def quantize_matrix(w: Tensor) -> Pair:
     scale = w.new_empty((blocks(n), blocks(k)), dtype=torch.float32)
     for start in range(0, n, rows):
         slab, slab_blocks = slice(start, start + rows), slice(blocks(start), blocks(start + rows))
-        data[slab], scale[slab_blocks] = reference.quantize_weight(w[slab])
+        data[slab], scale[slab_blocks] = BLOCK_FP8.round(w[slab])
     return data, scale
 
 

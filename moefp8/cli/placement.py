@@ -9,7 +9,6 @@ from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import Layout
 from moefp8.hf.source import Source, skeleton
 from moefp8.layers import FP4Experts
-from moefp8.layers.fp4_experts import why_widened
 
 WEIGHTS_SHARE = 0.8  # of a GPU's free memory. The rest is for the context and the graphs
 
@@ -35,7 +34,7 @@ def weight_bytes(source: Source, dtype: str | None, device: torch.device) -> int
     model, added = layout.skeleton, 0
     for name, form in layout.forms.items():
         layer = (form.build_mxfp4 if mxfp4 else form.build)(model.get_submodule(name))
-        if isinstance(layer, FP4Experts) and why_widened(layer, device):
+        if isinstance(layer, FP4Experts) and layer.why_widened(device):
             added += sum(getattr(layer, leaf).nbytes for leaf in WEIGHTS)
         model.set_submodule(name, layer)
     return added + sum(

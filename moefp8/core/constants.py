@@ -1,10 +1,10 @@
-"""The number format, which the kernels and their PyTorch twins share."""
+"""The number formats, which the kernels and their PyTorch twins share."""
 
 SCALE_BLOCK = 128  # channels (and weight rows) under one scale
 FP8_MAX = 448.0  # the largest float8_e4m3fn
 MIN_SCALE = 2.0**-126  # the smallest normal float32, so that every scale has a finite reciprocal
-MX_GROUP = 32  # channels under one scale of MXFP4
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # MXFP4's magnitudes; a code's top bit is its sign
+MX_GROUP = 32  # channels under one scale of a microscaled format
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # magnitudes: a code's top bit is its sign
 MX_TOP = 6  # each magnitude times 2^k is exact in FP8 for k up to this,
 MX_SPREAD = 14  # and down to this much less
 

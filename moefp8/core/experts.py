@@ -6,11 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moefp8.core.activation import Activation
-from moefp8.core.mxfp4 import MXFP4Tensor
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import Format, Weight
 
 GateFunction = Callable[[Tensor, Tensor], Tensor]  # of gate and up
-Weight = FP8Tensor | MXFP4Tensor
 
 
 class Norm(NamedTuple):
@@ -36,9 +34,13 @@ class Experts(NamedTuple):
         return parts_of(self.activation)
 
     @property
-    def packed(self) -> bool:
-        """Whether the weights are in MXFP4."""
-        return isinstance(self.down, MXFP4Tensor)
+    def format(self) -> Format:
+        return self.down.format
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """E, H and I."""
+        return self.format.shape(self.down)
 
 
 def parts_of(activation: GateFunction | None) -> int:

@@ -1,28 +1,27 @@
 """An `Experts` record as plain arguments and back, for `torch.library`, which takes no records."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from moefp8.core.activation import Activation
 from moefp8.core.experts import Experts, Norm
-from moefp8.core.mxfp4 import MXFP4Tensor
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FORMATS
 
 
-def weights_of(layer: Experts) -> tuple:
-    return *layer.gate_up, *layer.down, layer.batch_invariant
-
-
-def extras_of(layer: Experts) -> tuple:
-    """What a layer may have beyond plain SwiGLU."""
+def flattened(layer: Experts) -> tuple[list[Tensor | None], str, list[float]]:
+    """Its tensors, its words with spaces between them, and its numbers."""
+    norm, own = layer.norm or (None, 0.0, False), layer.format
+    tensors = [layer.gate_up_bias, layer.down_bias, norm[0]]
+    tensors += [*own.tensors(layer.gate_up), *own.tensors(layer.down)]
+    words, numbers = own.name, [layer.batch_invariant, *norm[1:]]
     a: Any = layer.activation
-    curve: tuple = None, None
     if a is not None:
-        numbers = a.limit, a.alpha, a.up_offset, a.gated, a.limit_after, a.gate_cap, a.up_cap
-        curve = a.function, [float(number or 0) for number in numbers]
-    return layer.gate_up_bias, layer.down_bias, *(layer.norm or (None, 0.0, False)), *curve
+        words += " " + a.function
+        numbers += [a.limit, a.alpha, a.up_offset, a.gated, a.limit_after, a.gate_cap, a.up_cap]
+    return tensors, words, [float(number or 0) for number in numbers]
 
 
 @functools.cache
@@ -40,17 +39,18 @@ def _activation(function: str, *numbers: float) -> Activation:
     )
 
 
-def layer_of(weights: tuple, extras: tuple) -> Experts:
-    """The record that `weights_of` and `extras_of` came from."""
-    gate_up, gate_up_scale, down, down_scale, batch_invariant = weights
-    gate_up_bias, down_bias, norm_weight, norm_eps, norm_first, function, numbers = extras
-    kind = MXFP4Tensor if down.dtype == torch.uint8 else FP8Tensor
+def layer_of(tensors: Sequence[Any], words: str, numbers: Sequence[float]) -> Experts:
+    """The record that `flattened` was given."""
+    gate_up_bias, down_bias, norm_weight, *weights = tensors
+    name, *function = words.split()
+    batch_invariant, norm_eps, norm_first, *curve = numbers
+    record, half = FORMATS[name].record, len(weights) // 2
     return Experts(
-        kind(gate_up, gate_up_scale),
-        kind(down, down_scale),
-        None if function is None else _activation(function, *numbers),
+        record(*weights[:half]),
+        record(*weights[half:]),
+        _activation(*function, *curve) if function else None,
         gate_up_bias,
         down_bias,
-        batch_invariant,
-        None if norm_weight is None else Norm(norm_weight, norm_eps, norm_first),
+        bool(batch_invariant),
+        None if norm_weight is None else Norm(norm_weight, norm_eps, bool(norm_first)),
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moefp8 import kernels, quantize, quantize_weight, reference
 from moefp8.core.constants import SCALE_BLOCK, blocks
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.diagnostics.selftest import worst_row
 from moefp8.kernels import first_use
 from moefp8.kernels.config.spec import GemmSpec

@@ -16,7 +16,7 @@ from moefp8.checkpoint import partial, reader, writer
 from moefp8.checkpoint.stored import DTYPES, Stack, Weights
 from moefp8.checkpoint.weights import SCALE_SUFFIX, relative_error
 from moefp8.checkpoint.writer import Contents, Entry
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.hf import compat
 from moefp8.hf.layout import Leaf, Reading
 from moefp8.hf.source import Source, open_floats

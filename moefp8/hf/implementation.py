@@ -13,7 +13,7 @@ from moefp8.core import checks
 from moefp8.core.autograd import inference_only
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.core.experts import Experts, is_fusable
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.hf import compat
 from moefp8.hf.experts.activations import Gate, recognize
 from moefp8.hf.experts.shell import trial_run

@@ -23,7 +23,7 @@ from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.checkpoint.writer import Entry
 from moefp8.core.checks import FP8
 from moefp8.core.constants import blocks
-from moefp8.core.tensors import dequantize
+from moefp8.core.formats.fp8 import dequantize
 from moefp8.hf import compat
 from moefp8.hf.layout import Layout, Reading
 from moefp8.hf.source import Source

@@ -15,9 +15,7 @@ from moefp8.hf import compat, on_load, ties
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner
 from moefp8.hf.layout import Layout
 from moefp8.hf.saving import install_save
-from moefp8.layers import FP4Experts, FP8Experts, FP8Linear
-from moefp8.layers.base import frozen
-from moefp8.layers.fp4_experts import why_widened
+from moefp8.layers import FP4Experts, FP8Experts, FP8Linear, QuantizedExperts
 
 METHOD = "moefp8"
 
@@ -131,10 +129,9 @@ class FP8ExpertsQuantizer(HfQuantizer):
                 if own in held and (own != leaf or (leaf in WEIGHTS and held[own].itemsize > 1)):
                     raise ValueError(f"the checkpoint lacks {name}.{own}")
         for layer in _fp8_modules(model):
-            for parameter in layer.parameters(recurse=False):  # in place, which keeps any tie
-                parameter.requires_grad_(False).data = frozen(parameter).data
-            if isinstance(layer, FP4Experts):
-                layer.settle()
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
+            layer.settle()
         self.supplier, self.operation, self.forms = None, None, {}
         compat.allow_casts(model)  # our modules keep their weights out of a cast
         install_save(model)
@@ -152,8 +149,10 @@ class FP8ExpertsQuantizer(HfQuantizer):
         return True
 
 
-def _fp8_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, FP8Experts | FP8Linear)]
+def _fp8_modules(model: nn.Module) -> list[QuantizedExperts | FP8Linear]:
+    return [
+        module for module in model.modules() if isinstance(module, QuantizedExperts | FP8Linear)
+    ]
 
 
 def _may_widen(model: nn.Module, key: str) -> bool:
@@ -162,7 +161,7 @@ def _may_widen(model: nn.Module, key: str) -> bool:
     if leaf not in WEIGHTS or not isinstance(layer := model.get_submodule(module), FP4Experts):
         return False
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    return any(why_widened(layer, device) for device in (torch.device("cpu"), *gpus))
+    return any(layer.why_widened(device) for device in (torch.device("cpu"), *gpus))
 
 
 def _linear_placeholder(linear: Any) -> FP8Linear:

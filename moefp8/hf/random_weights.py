@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from moefp8.core.constants import E2M1, MX_GROUP
-from moefp8.core.mxfp4 import BIAS
+from moefp8.core.formats.mxfp4 import BIAS
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.source import skeleton

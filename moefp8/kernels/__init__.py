@@ -9,7 +9,7 @@ from moefp8.kernels.product import gemm
 from moefp8.kernels.rowwise import quantize, route
 from moefp8.kernels.runtime.cache import cache_dir, precompile
 from moefp8.kernels.runtime.memory import addressable, addressable_weight, empty_quantized
-from moefp8.kernels.runtime.support import reads_mxfp4, run_on, why_not
+from moefp8.kernels.runtime.support import expands, run_on, why_not
 from moefp8.kernels.tuning.catalogue import (
     all_specs,
     expert_specs,
@@ -27,6 +27,7 @@ __all__ = [
     "all_specs",
     "cache_dir",
     "empty_quantized",
+    "expands",
     "expert_specs",
     "experts",
     "gemm",
@@ -41,7 +42,6 @@ __all__ = [
     "precompile",
     "preload",
     "quantize",
-    "reads_mxfp4",
     "route",
     "routed_experts",
     "router_specs",

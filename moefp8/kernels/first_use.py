@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moefp8.core.checks import FP8
 from moefp8.core.constants import blocks
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.kernels.config.arguments import CONTIGUOUS, Problem
 from moefp8.kernels.config.spec import GemmSpec, Spec
 from moefp8.kernels.runtime import cache, launch, support

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.kernels.config.arguments import CONTIGUOUS, LABELLED
 from moefp8.kernels.product import multiply
 from moefp8.kernels.tuning.heuristics import Choice, Shape

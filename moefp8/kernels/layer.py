@@ -10,25 +10,18 @@ from moefp8.core.constants import ceil_div, round_up
 from moefp8.core.experts import Experts
 from moefp8.core.routing import RoutingRule
 from moefp8.kernels import first_use
-from moefp8.kernels.config.arguments import (
-    Routing,
-)
-from moefp8.kernels.config.spec import (
-    MAX_EXPERTS,
-    SMALL_BLOCK,
-    VECTOR,
-    WARP,
-)
+from moefp8.kernels.config.arguments import Routing
+from moefp8.kernels.config.spec import MAX_EXPERTS, SMALL_BLOCK, VECTOR, WARP
 from moefp8.kernels.extras import NO_EXTRAS, extras_of
 from moefp8.kernels.plans import grouped
-from moefp8.kernels.plans.call import Call, Sizes
+from moefp8.kernels.plans.call import Addresses, Sizes
 from moefp8.kernels.plans.grouped import GroupedPlan
 from moefp8.kernels.plans.strips import StripPlan
 from moefp8.kernels.rowwise import NO_ROUTING, route, routing_job
 from moefp8.kernels.runtime import cache, launch, memory, support
 from moefp8.kernels.runtime.cache import Kernel
 from moefp8.kernels.tuning import heuristics, strip_choice
-from moefp8.kernels.tuning.form import PLAIN, Form, form_of
+from moefp8.kernels.tuning.form import Form, form_of
 from moefp8.kernels.tuning.heuristics import Choice
 from moefp8.kernels.tuning.strip_choice import StripChoice
 
@@ -61,10 +54,11 @@ def _plan(
 ) -> tuple[Plan, str]:
     """And the architecture."""
     arch, loop = support.path(device)
-    if form.packed and not support.reads_mxfp4(device):
+    if form.expands and not support.expands(device):
         raise RuntimeError(
-            f"the {loop} main loop has no MXFP4 kernel, and these weights were put on {device} "
-            "without being re-encoded as FP8: move the module with .to(), or call its settle()"
+            f"the {loop} main loop has no kernel for {form.weights}, and these weights were put on "
+            f"{device} without being converted to FP8: move the module with .to(), or call its "
+            "settle()"
         )
     dtype = launch.FLOAT_NAMES[x_type]
     choices = (
@@ -83,7 +77,7 @@ def _launches(plan: Plan, arch: str, *call: Any) -> list[tuple[Kernel, Any]]:
     """Torch's allocator hands out the same addresses again, so in decoding this is a look-up."""
     return [
         (cache.load(spec, arch), launch.prepared(records))
-        for spec, records in plan.steps(Call(*call))
+        for spec, records in plan.steps(Addresses(*call))
     ]
 
 
@@ -103,7 +97,7 @@ def _run_chunk(
     x, ids = memory.addressable(x), ids.contiguous()
     gates = (gates if gates.dtype in launch.FLOAT_CODES else gates.float()).contiguous()
     gate_up, down = launch.weight_matrix(layer.gate_up), launch.weight_matrix(layer.down)
-    extras, _kept = (NO_EXTRAS, None) if form is PLAIN else extras_of(layer)
+    extras, _kept = extras_of(layer) if form.has_extras else (NO_EXTRAS, None)
     scratch = memory.scratch(plan.scratch_bytes, device)
     tokens = x.data_ptr(), x.stride(0) * x.element_size()
     chosen = ids.data_ptr(), ids.element_size(), gates.data_ptr(), gates.dtype
@@ -135,8 +129,8 @@ def experts(
 
     With `routing`, which is for a few tokens, the first launch fills `ids` and `gates`.
     """
-    (tokens, top_k), (count, hidden, width) = ids.shape, layer.down.data.shape
-    sizes = Sizes(tokens, top_k, count, hidden, 2 * width if layer.packed else width)
+    sizes = Sizes(*ids.shape, *layer.sizes)
+    tokens, hidden = sizes.tokens, sizes.hidden
     if 0 in sizes:
         return x.new_zeros(x.shape) if out is None else out.zero_()
     y = (

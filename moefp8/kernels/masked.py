@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.product import multiply
 from moefp8.kernels.tuning.heuristics import Choice, Shape
@@ -19,12 +19,12 @@ def masked_gemm(
 ) -> None:
     """Expert e has the first `counts[e]` rows of a[e]."""
     capacity, (experts, n, k) = out.shape[1], b.data.shape
-
-    def real_rows() -> Tensor:
-        return torch.arange(capacity, device=out.device) < counts[:, None]
-
     shape = masked_shape(experts, capacity, expected_rows, n, k)
-    multiply(MASKED, a, b, out, shape, choice, counts, real_rows)
+    multiply(MASKED, a, b, out, shape, choice, counts, lambda: real_rows(counts, capacity))
+
+
+def real_rows(counts: Tensor, capacity: int) -> Tensor:
+    return torch.arange(capacity, device=counts.device) < counts[:, None]
 
 
 def masked_shape(experts: int, capacity: int, expected_rows: int, n: int, k: int) -> Shape:

@@ -1,18 +1,15 @@
-"""Whole experts on a buffer of fixed capacity for each. The work follows the counts.
+"""Whole experts on a buffer of fixed capacity for each."""
 
-masked gate/up GEMM + activation + requantise -> masked down GEMM
-"""
-
-import torch
 from torch import Tensor
 
-from moefp8.core.checks import FP8
-from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.core.constants import blocks
 from moefp8.core.experts import Experts
-from moefp8.core.tensors import FP8Tensor
-from moefp8.kernels.config.arguments import MASKED, Problem
+from moefp8.core.formats import FP8Tensor
+from moefp8.kernels import product
+from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.extras import extras_of
-from moefp8.kernels.masked import masked_gemm, masked_shape
+from moefp8.kernels.masked import masked_shape, real_rows
+from moefp8.kernels.plans.masked import COUNTER_BYTES, MaskedAddresses, MaskedPlan
 from moefp8.kernels.runtime import launch, memory, support
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.form import form_of
@@ -30,32 +27,21 @@ def masked_experts(
     """See `ops.masked_experts`. `choice` overrides the heuristic for the first GEMM, for tests."""
     if not out.numel():
         return
-    (experts, capacity, hidden), inter, device = out.shape, layer.down.data.shape[2], out.device
-    launch.check_index("x", "tiles", experts * capacity * blocks(inter))
+    (experts, hidden, inter), capacity, device = layer.sizes, out.shape[1], out.device
+    launch.check_index("x", "tiles", max(experts * capacity * blocks(inter), out.numel() // 512))
     shape = masked_shape(experts, capacity, expected_rows, inter, hidden)
     sms, loop = launch.multiprocessors(device), support.path(device).loop
-    choice = choice or heuristics.choose_masked(shape, form_of(layer), sms, loop)
-
-    # The epilogue writes whole scale blocks.
-    data = out.new_empty((experts, capacity, blocks(inter) * SCALE_BLOCK), dtype=FP8)
-    scale = out.new_empty((experts, blocks(inter), capacity), dtype=torch.float32)
-    h = FP8Tensor(data[..., :inter], scale.mT)
+    first = choice or heuristics.choose_masked(shape, form_of(layer), sms, loop)
+    second = product.choose(MASKED, shape._replace(n=hidden, k=inter), out)
+    plan = MaskedPlan(experts, capacity, hidden, inter, first, second)
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.
-    tokens, weights = memory.addressable(x.data), memory.addressable_weight(layer.gate_up)
-    counts, (extras, _kept) = counts.contiguous(), extras_of(layer)
-    counter = out.new_zeros(1, dtype=torch.int32) if choice.counted else None
-    problem = Problem(
-        layout=MASKED,
-        experts=experts,
-        m=capacity,
-        n=inter,
-        k=hidden,
-        blocks=choice.blocks,
-        streamed=choice.streamed,
-        early=False,
-        sizes=counts.data_ptr(),
-        counter=0 if counter is None else counter.data_ptr(),
-    )
-    operands = launch.matrix(tokens, x.scale), launch.matrix(*weights), launch.matrix(*h)
-    launch.one(device, choice.spec, problem, *operands, extras.curve, extras.gate_up_bias)
-    masked_gemm(h, layer.down, counts, out, expected_rows)  # type: ignore[arg-type]
+    tokens, counts = memory.addressable(x.data), counts.contiguous()
+    gate_up, down = launch.weight_matrix(layer.gate_up), launch.weight_matrix(layer.down)
+    scratch, (extras, _kept) = memory.scratch(plan.scratch_bytes, device), extras_of(layer)
+    if first.counted or second.counted:
+        scratch[:COUNTER_BYTES].zero_()
+    with product.storable(out, lambda: real_rows(counts, capacity)) as result:
+        operands = launch.matrix(tokens, x.scale), counts.data_ptr(), gate_up[0], down[0]
+        call = MaskedAddresses(*operands, scratch.data_ptr(), launch.matrix(result), extras)
+        for spec, records in plan.steps(call):
+            launch.one(device, spec, *records)

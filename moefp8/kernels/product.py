@@ -1,13 +1,14 @@
 """The launch that the dense, contiguous and masked GEMMs share."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.kernels import first_use
-from moefp8.kernels.config.arguments import DENSE, LABELLED, Problem
+from moefp8.kernels.config.arguments import DENSE, LABELLED
 from moefp8.kernels.runtime import launch, memory, support
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.heuristics import Choice, Shape
@@ -34,19 +35,29 @@ def multiply(
     launch.check_index("a", "rows or channels", max(m, k))
     launch.check_index("out", "tiles", out.numel() // 512)
     launch.check_index("b", "rows", shape.n)
+    with storable(out, real_rows, directly=k > 0) as result:
+        if k:
+            _launch(layout, a, b, result, shape, choice, sizes)
+        else:
+            result.zero_()
+
+
+@contextlib.contextmanager
+def storable(
+    out: Tensor, real_rows: Callable[[], Tensor] | None, directly: bool = True
+) -> Iterator[Tensor]:
+    """`out`, or a stand-in whose real rows then go there."""
     # TMA stores whole 16 bytes, even across the end of a row.
-    if k and memory.is_addressable(out) and shape.n * out.element_size() % memory.ALIGNMENT == 0:
-        _launch(layout, a, b, out, shape, choice, sizes)
+    whole = out.shape[-1] * out.element_size() % memory.ALIGNMENT == 0
+    if directly and whole and memory.is_addressable(out):
+        yield out
         return
     result = memory.empty_addressable(out, out.dtype)
-    if k:
-        _launch(layout, a, b, result, shape, choice, sizes)
-    else:
-        result.zero_()
+    yield result
     out.copy_(result if real_rows is None else result.where(real_rows()[..., None], out))
 
 
-def _choose(layout: int, shape: Shape, out: Tensor) -> Choice:
+def choose(layout: int, shape: Shape, out: Tensor) -> Choice:
     device, name = out.device, launch.FLOAT_NAMES[out.dtype]
     sms, loop = launch.multiprocessors(device), support.path(device).loop
     if layout == LABELLED:
@@ -67,23 +78,13 @@ def _launch(
     sizes: Tensor | None,
 ) -> None:
     m, k = a.data.shape[-2:]
-    choice = choice or _choose(layout, shape, out)
+    choice = choice or choose(layout, shape, out)
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.
     tokens, weights = memory.addressable(a.data), memory.addressable(b.data)
     sizes = None if sizes is None else sizes.contiguous()
     counter = out.new_zeros(1, dtype=torch.int32) if choice.counted else None
-    problem = Problem(
-        layout,
-        shape.experts,
-        m,
-        shape.n,
-        k,
-        blocks=choice.blocks,
-        streamed=choice.streamed,
-        early=False,
-        sizes=0 if sizes is None else sizes.data_ptr(),
-        counter=0 if counter is None else counter.data_ptr(),
-    )
+    addresses = (0 if t is None else t.data_ptr() for t in (sizes, counter))
+    problem = choice.problem(layout, shape.experts, m, shape.n, k, *addresses)
     operands = launch.matrix(tokens, a.scale), launch.matrix(weights, b.scale), launch.matrix(out)
     launch.one(out.device, choice.spec, problem, *operands)
 

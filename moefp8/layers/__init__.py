@@ -1,4 +1,4 @@
-"""Modules that hold FP8 weights."""
+"""Modules that hold quantised weights."""
 
 from moefp8.layers import adapters  # noqa: F401 (it watches what PEFT wraps)
 from moefp8.layers.experts import FP8Experts
@@ -6,5 +6,14 @@ from moefp8.layers.fp4_experts import FP4Experts
 from moefp8.layers.linear import FP8Linear
 from moefp8.layers.moe import FP8MoE, Router
 from moefp8.layers.parallel import ExpertParallel
+from moefp8.layers.quantized import QuantizedExperts
 
-__all__ = ["ExpertParallel", "FP4Experts", "FP8Experts", "FP8Linear", "FP8MoE", "Router"]
+__all__ = [
+    "ExpertParallel",
+    "FP4Experts",
+    "FP8Experts",
+    "FP8Linear",
+    "FP8MoE",
+    "QuantizedExperts",
+    "Router",
+]

@@ -1,4 +1,4 @@
-"""What the modules with FP8 weights have in common."""
+"""What the modules with quantised weights have in common."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -6,7 +6,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moefp8 import kernels
 from moefp8.core import checks
 from moefp8.reference import FP8
 
@@ -14,18 +13,12 @@ MERGE_FIRST = (
     "Merge the adapter into the BF16 model, and then swap its experts: "
     "moefp8.replace_experts(PeftModel.from_pretrained(bf16_model, adapter).merge_and_unload())"
 )
-_SAME_WIDTH = {FP8: torch.uint8, torch.uint8: torch.uint8, torch.float32: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size
 
 
 def frozen(tensor: Tensor | None) -> Any:
-    """A parameter on the same memory, unless it is an FP8 weight that the kernels cannot read."""
-    if tensor is None:
-        return None
-    return nn.Parameter(_readable(tensor.detach()), requires_grad=False)
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    return kernels.addressable(tensor) if tensor.is_cuda and tensor.dtype == FP8 else tensor
+    """A parameter on the same memory."""
+    return None if tensor is None else nn.Parameter(tensor.detach(), requires_grad=False)
 
 
 class FP8Module(nn.Module):
@@ -33,35 +26,51 @@ class FP8Module(nn.Module):
 
     exact: tuple[str, ...] = ()
 
+    def _is_kept(self, tensor: Tensor) -> bool:
+        """For one of `exact`."""
+        return tensor.element_size() in _INTEGERS
+
+    def _lay_out(self) -> None:
+        """Move weights that the kernels could not read where they are."""
+
+    def settle(self) -> None:
+        """For code that assigns parameters."""
+        self._lay_out()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = {id(getattr(self, name)) for name in self.exact}
 
         def keep_dtype(tensor: Tensor) -> Tensor:
-            if id(tensor) not in exact or tensor.dtype not in _SAME_WIDTH:
+            if id(tensor) not in exact or not self._is_kept(tensor):
                 return fn(tensor)
             # Casts leave integers alone.
-            bits = tensor.detach().view(_SAME_WIDTH[tensor.dtype])
+            bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
             moved = fn(bits)
             if moved.dtype != bits.dtype:
                 moved = bits.to(moved.device)
-            return _readable(moved.view(tensor.dtype))
+            return moved.view(tensor.dtype)
 
-        return super()._apply(keep_dtype, recurse)
+        has_values = not any(t.is_meta for t in self.parameters(recurse=False))
+        super()._apply(keep_dtype, recurse)
+        if has_values:
+            self._lay_out()
+        return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in self.exact:
             own, given = getattr(self, name), state.get(prefix + name)
-            if own is None or given is None:
+            if own is None or given is None or not self._is_kept(own):
                 continue
-            if own.dtype == FP8:  # a cast would pair the values with scales that are not theirs
-                checks.tensor(prefix + name, given, (FP8,))
-            elif own.dtype == torch.float32:  # `assign=True` would keep the given dtype
+            if own.dtype == torch.float32:  # `assign=True` would keep the given dtype
                 state[prefix + name] = checks.tensor(prefix + name, given, checks.FLOATS).float()
+            else:  # a cast would pair the values with scales that are not theirs
+                checks.tensor(prefix + name, given, (own.dtype,))
         super()._load_from_state_dict(state, prefix, *args)
-        self._pad_weights()
+        if any(prefix + name in state for name in self.exact):
+            self.settle()
 
     def __getstate__(self) -> dict[str, Any]:
-        """FP8 weights travel as bytes, since `pickle.loads` cannot rebuild an FP8 tensor."""
+        """FP8 tensors travel as bytes, since `pickle.loads` cannot rebuild them."""
         state = super().__getstate__()
         own = state["_parameters"]
         fp8 = [name for name, t in own.items() if t is not None and t.dtype == FP8]
@@ -73,8 +82,4 @@ class FP8Module(nn.Module):
         for name in state.pop("_fp8_names"):
             own[name] = frozen(own[name].view(FP8))
         super().__setstate__(state)
-
-    def _pad_weights(self) -> None:
-        for weight in self.parameters(recurse=False):
-            if (readable := _readable(weight)) is not weight:
-                weight.data = readable
+        self._lay_out()

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from moefp8 import kernels
 from moefp8.core import checks
 from moefp8.core.constants import blocks
 from moefp8.layers.base import FP8Module, frozen
@@ -31,6 +32,11 @@ class FP8Linear(FP8Module, nn.Linear):  # PEFT adapts what is an nn.Linear
         self.weight = frozen(weight)
         self.weight_scale_inv = frozen(weight_scale)
         self.bias = frozen(bias)
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        if self.weight.is_cuda:
+            self.weight.data = kernels.addressable(self.weight.data)
 
     @classmethod
     def from_float(cls, weight: Tensor, bias: Tensor | None = None) -> Self:

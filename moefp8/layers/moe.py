@@ -10,8 +10,7 @@ from moefp8.core import checks
 from moefp8.core.autograd import inference_only
 from moefp8.core.routing import RoutingRule
 from moefp8.layers.base import FP8Module, frozen
-from moefp8.layers.experts import FP8Experts
-from moefp8.layers.fp4_experts import FP4Experts
+from moefp8.layers.quantized import QuantizedExperts
 from moefp8.routing import route
 
 
@@ -30,6 +29,9 @@ class Router(FP8Module):
         route(torch.empty(0, len(weight), device="cpu"), top_k, **route_options)  # checks them
         self.weight, self.bias = frozen(weight), frozen(bias)
         self.top_k, self.route_options = top_k, route_options
+
+    def _is_kept(self, tensor: Tensor) -> bool:
+        return tensor.dtype == torch.float32
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return ids and gates [..., top_k] for x [..., H]."""
@@ -66,28 +68,29 @@ class FP8MoE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         router: Any = self.router
         experts: Any = self.experts
-        if (
-            _is_plain(router, Router)
-            and _is_plain(experts, FP8Experts, FP4Experts)
-            and experts.fused
-        ):
+        if _is_plain(router, Router) and _is_plain(experts, QuantizedExperts) and experts.fused:
             y = _routed(router, experts, x)
         else:
             y = experts(x, *router(x))
         return y if self.shared is None else y + self.shared(x)
 
 
-def _is_plain(module: nn.Module, *kinds: type[nn.Module]) -> bool:
-    """Whether calling the module would run nothing but the `forward` of one of these classes."""
-    return type(module) in kinds and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or "forward" in module.__dict__
-        or torch.nn.modules.module._has_any_global_hook()
+def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling the module would run nothing but the `forward` of this class."""
+    own = type(module)
+    return (
+        getattr(own, "forward", None) is kind.forward
+        and own.__call__ is kind.__call__
+        and not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or "forward" in module.__dict__
+            or torch.nn.modules.module._has_any_global_hook()
+        )
     )
 
 
-def _routed(router: Router, experts: FP8Experts, x: Tensor) -> Tensor:
+def _routed(router: Router, experts: QuantizedExperts, x: Tensor) -> Tensor:
     """Both as one operation, so that the kernel that sorts the tokens can also route them."""
     layer = experts.as_record()
     checks.tensor("x", x, checks.FLOATS, ("...", experts.hidden_size), layer.down.data.device)

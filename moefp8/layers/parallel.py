@@ -12,16 +12,15 @@ from moefp8.core import checks
 from moefp8.core.activation import Activation
 from moefp8.core.autograd import inference_only
 from moefp8.core.constants import blocks, ceil_div
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.layers import agreement
-from moefp8.layers.experts import FP8Experts
-from moefp8.layers.fp4_experts import FP4Experts
+from moefp8.layers.quantized import QuantizedExperts
 from moefp8.reference import FP8
 
 WORD = 4  # bytes
 
 
-class _Layout(NamedTuple):
+class _Framing(NamedTuple):
     """What decides the size and meaning of a call's messages, and can change after building."""
 
     top_k: int
@@ -48,7 +47,7 @@ def _place(group: Any) -> tuple[int, int]:
 
 
 class ExpertParallel(nn.Module):
-    """Built, and then called like FP8Experts, by every rank of `group` together.
+    """Built, and then called like QuantizedExperts, by every rank of `group` together.
 
     `local` holds the experts of `expert_share(num_experts, group)`, or is None if there are none.
 
@@ -57,11 +56,11 @@ class ExpertParallel(nn.Module):
     It may be changed between calls, and must be the same on every rank, as must `top_k`.
     """
 
-    _agreed: _Layout | None = None  # that all ranks were last seen to have
+    _agreed: _Framing | None = None  # that all ranks were last seen to have
 
     def __init__(
         self,
-        local: FP8Experts | None,
+        local: QuantizedExperts | None,
         num_experts: int,
         hidden_size: int,
         group: Any = None,
@@ -84,17 +83,19 @@ class ExpertParallel(nn.Module):
 
     @classmethod
     def from_experts(
-        cls, experts: FP8Experts, group: Any = None, *, capacity: int | None = None
+        cls, experts: QuantizedExperts, group: Any = None, *, capacity: int | None = None
     ) -> Self:
         """Copy this rank's share, so that the rest is freed with `experts`."""
-        if not isinstance(experts, FP8Experts):
-            raise TypeError(f"experts must be FP8Experts, got {type(experts).__name__}")
+        if not isinstance(experts, QuantizedExperts):
+            raise TypeError(
+                f"experts must be FP8Experts or QuantizedExperts, got {type(experts).__name__}"
+            )
         share = expert_share(experts.num_experts, group)
         local = _copy_of(experts, share) if share else None
         return cls(local, experts.num_experts, experts.hidden_size, group, capacity=capacity)
 
     def forward(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
-        """As `FP8Experts.forward`, with the ids of all ranks' experts."""
+        """As `QuantizedExperts.forward`, with the ids of all ranks' experts."""
         owned = x if self.local is None else self.local.down_proj
         checks.routed_tokens(x, ids, gates, self.hidden_size, owned.device)
         rows = x.reshape(-1, self.hidden_size)
@@ -135,25 +136,25 @@ class ExpertParallel(nn.Module):
 
     def _exchange_counts(self, counts: Tensor, top_k: int) -> tuple[list[int], list[int]]:
         """The tokens to and from each rank. Ranks that would misread each other all raise."""
-        mine = _Layout(top_k, self.capacity or 0)
+        mine = _Framing(top_k, self.capacity or 0)
         headers = torch.cat((counts[:, None], counts.new_tensor([mine] * self.ranks)), 1)
         theirs = self._all_to_all(headers).tolist()
         agreement.check_same([{"top_k": k, "capacity": c or None} for _, k, c in theirs])
         self._agreed = mine
         return counts.tolist(), [count for count, *_ in theirs]
 
-    def _must_compare(self, packets: Tensor, layout: _Layout) -> bool:
-        """Comparing makes the host wait, so on a GPU only a new layout is compared."""
+    def _must_compare(self, packets: Tensor, framing: _Framing) -> bool:
+        """Comparing makes the host wait, so on a GPU only a new framing is compared."""
         if torch.compiler.is_compiling():
             return False
         if not packets.is_cuda:
             return True
-        return layout != self._agreed and not torch.cuda.is_current_stream_capturing()
+        return framing != self._agreed and not torch.cuda.is_current_stream_capturing()
 
     def _fixed(self, packets: Tensor, top_k: int, capacity: int) -> Tensor:
         """Any rank may need every token, so each gets `capacity` rows and picks out its own."""
         tokens, words = packets.shape
-        if self._must_compare(packets, _Layout(top_k, capacity)):
+        if self._must_compare(packets, _Framing(top_k, capacity)):
             self._exchange_counts(packets.new_zeros(self.ranks, dtype=torch.int64), top_k)
         padded = packets.new_full((self.ranks, capacity, words), -1)  # -1 is an id of no expert
         padded[:, :tokens] = packets
@@ -181,29 +182,22 @@ class ExpertParallel(nn.Module):
         return f"experts {self.share} of {self.num_experts}, capacity={self.capacity}"
 
 
-def _copy_of(experts: FP8Experts, share: range) -> FP8Experts:
-    """From the state dict, which has MXFP4 weights as such even where they run as FP8."""
-    state = {
-        name: t[share.start : share.stop] if t.dim() > 1 else t  # all may have one norm
-        for name, t in experts.state_dict().items()
-        if name in experts._parameters
-    }
-    own = {name: t.to(experts.down_proj.device, copy=True) for name, t in state.items()}
-    return (FP4Experts if isinstance(experts, FP4Experts) else FP8Experts)(
-        *(own[name] for name in experts.exact),
-        activation=experts.activation,
-        gate_up_bias=own.get("gate_up_proj_bias"),
-        down_bias=own.get("down_proj_bias"),
-        norm_weight=own.get("norm_weight"),
-        norm_eps=experts.norm_eps,
-        norm_first=experts.norm_first,
-        batch_invariant=experts.batch_invariant,
-    )
+def _copy_of(experts: QuantizedExperts, share: range) -> QuantizedExperts:
+    def own(t: Any) -> Any:
+        if not isinstance(t, Tensor):
+            return t
+        t = t[share.start : share.stop] if t.dim() > 1 else t  # all may have one norm
+        return t.to(experts.down_proj.device, copy=True)
+
+    weights = (experts.format.record(*map(own, weight)) for weight in experts.weights())
+    return experts.of(*weights, **{name: own(value) for name, value in experts.options().items()})
 
 
-def _check_local(local: FP8Experts | None, experts: int, hidden_size: int) -> None:
-    if local is not None and not isinstance(local, FP8Experts):
-        raise TypeError(f"local must be FP8Experts or None, got {type(local).__name__}")
+def _check_local(local: QuantizedExperts | None, experts: int, hidden_size: int) -> None:
+    if local is not None and not isinstance(local, QuantizedExperts):
+        raise TypeError(
+            f"local must be FP8Experts or None, or QuantizedExperts, got {type(local).__name__}"
+        )
     held = (0, hidden_size) if local is None else (local.num_experts, local.hidden_size)
     if held != (experts, hidden_size):
         raise ValueError(
@@ -212,7 +206,7 @@ def _check_local(local: FP8Experts | None, experts: int, hidden_size: int) -> No
         )
 
 
-def _settings(local: FP8Experts) -> dict[str, Any]:
+def _settings(local: QuantizedExperts) -> dict[str, Any]:
     """All that decides what an expert computes, apart from the values of its weights."""
     activation: Any = local.activation or Activation()
     if type(activation) is Activation:
@@ -220,7 +214,7 @@ def _settings(local: FP8Experts) -> dict[str, Any]:
     else:  # a function's repr holds its address, which differs between processes
         activation = getattr(activation, "__name__", type(activation).__name__)
     return {
-        "weight format": "MXFP4" if isinstance(local, FP4Experts) else "FP8",
+        "weight format": local.format.title,
         "intermediate_size": local.intermediate_size,
         "activation": activation,
         "norm_eps": local.norm_eps,

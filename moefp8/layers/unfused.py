@@ -9,8 +9,8 @@ from torch import Tensor
 from moefp8 import ops, reference
 from moefp8.core import checks
 from moefp8.core.checks import FP8
-from moefp8.core.experts import Experts, Weight
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.experts import Experts
+from moefp8.core.formats import FP8Tensor, Weight
 
 
 def contiguous(layer: Experts, x: FP8Tensor, ids: Tensor, gates: Tensor) -> Tensor:

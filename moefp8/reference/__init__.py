@@ -1,7 +1,7 @@
 """Each operation in plain PyTorch: the specification, and the path taken without kernels."""
 
 from moefp8.core.checks import FP8
-from moefp8.core.tensors import Pair, dequantize
+from moefp8.core.formats.fp8 import Pair, dequantize
 from moefp8.reference.layer import (
     activated,
     experts,
@@ -20,7 +20,7 @@ from moefp8.reference.matmul import (
     labelled_gemm,
     masked_gemm,
 )
-from moefp8.reference.quant import quantize, quantize_mxfp4, quantize_weight
+from moefp8.reference.quant import quantize
 from moefp8.reference.routing import route
 
 __all__ = [
@@ -39,8 +39,6 @@ __all__ = [
     "masked_experts",
     "masked_gemm",
     "quantize",
-    "quantize_mxfp4",
-    "quantize_weight",
     "route",
     "row_by_row",
     "swiglu",

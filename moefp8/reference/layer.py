@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moefp8.core.experts import Experts, GateFunction
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.reference.matmul import checked_counts, gemm, invariant_gemm
 from moefp8.reference.quant import quantize
 

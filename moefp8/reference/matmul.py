@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from moefp8.core.constants import SCALE_BLOCK, blocks
-from moefp8.core.experts import Weight
-from moefp8.core.mxfp4 import MXFP4Tensor
-from moefp8.core.tensors import FP8Tensor, dequantize
+from moefp8.core.formats import BLOCK_FP8, Weight
+from moefp8.core.formats.fp8 import FP8Tensor, dequantize
 
 LABEL_BLOCK = 128  # rows that share an expert in DeepGEMM's contiguous layout
 Product = Callable[[FP8Tensor, Weight], Tensor]
@@ -16,7 +15,7 @@ Product = Callable[[FP8Tensor, Weight], Tensor]
 
 def gemm(a: FP8Tensor, b: Weight) -> Tensor:
     with torch.autocast(a.data.device.type, enabled=False):
-        return dequantize(*a) @ (b.dequantize() if isinstance(b, MXFP4Tensor) else dequantize(*b)).T
+        return dequantize(*a) @ b.format.expand(b).T
 
 
 def invariant_gemm(a: FP8Tensor, b: Weight) -> Tensor:
@@ -25,8 +24,8 @@ def invariant_gemm(a: FP8Tensor, b: Weight) -> Tensor:
     A BLAS orders its sums by the shape. A block of FP8 products sums exactly in float64, in any
     order.
     """
-    if isinstance(b, MXFP4Tensor):  # the values carry their scales, which are powers of two
-        values = b.dequantize()
+    if b.format != BLOCK_FP8:  # the values carry their scales, and still have few bits
+        values = b.format.expand(b)
         b = FP8Tensor(values, values.new_ones(*map(blocks, values.shape)))
     b_scale = b.scale.double().repeat_interleave(SCALE_BLOCK, 0)[: len(b.data)]
     total = b_scale.new_zeros((len(a.data), len(b.data)))

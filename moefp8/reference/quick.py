@@ -19,7 +19,8 @@ from torch import Tensor
 
 from moefp8.core.constants import blocks
 from moefp8.core.experts import Experts
-from moefp8.core.tensors import dequantize
+from moefp8.core.formats import BLOCK_FP8, Weight
+from moefp8.core.formats.fp8 import dequantize
 from moefp8.reference.layer import activated, finished
 from moefp8.reference.quant import quantize
 
@@ -29,7 +30,9 @@ FLAGS = (("-march=native", "-fopenmp"), ("-fopenmp",), ("-fopenmp-simd",))
 
 
 def suits(x: Tensor, layer: Experts) -> bool:
-    if not x.is_cpu or len(x) > MOST_TOKENS or layer.packed or layer.batch_invariant:
+    if not x.is_cpu or len(x) > MOST_TOKENS or layer.batch_invariant:
+        return False
+    if layer.format != BLOCK_FP8:
         return False
     experts, hidden, inter = layer.down.data.shape
     # quick.c trusts these shapes, and a user can put any tensor in a parameter's place.
@@ -57,7 +60,7 @@ def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
     return torch.where(known[..., None], weighted, 0).sum(1).to(x.dtype)
 
 
-def products(x: Tensor, weight: tuple[Tensor, Tensor], owner: Tensor, parts: int) -> list[Tensor]:
+def products(x: Tensor, weight: Weight, owner: Tensor, parts: int) -> list[Tensor]:
     """Each float32 row of x times each of its owner's `parts` matrices. `owner` is sorted."""
     data, scale = weight
     n, k = data.shape[1] // parts, data.shape[2]

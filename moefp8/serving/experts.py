@@ -22,7 +22,7 @@ from moefp8 import kernels, ops
 from moefp8.core import checks
 from moefp8.core.constants import SCALE_BLOCK, ceil_div
 from moefp8.core.experts import Experts, parts_of
-from moefp8.core.tensors import checked_fp8
+from moefp8.core.formats.fp8 import checked_fp8
 from moefp8.kernels.config.spec import Loop, Spec
 from moefp8.kernels.runtime import support
 from moefp8.serving import NAME, limits

@@ -53,14 +53,14 @@ def test_mxfp4_counts_at_the_size_that_the_gpu_holds(monkeypatch, tmp_path):
     model = random_model(config, "cpu", mxfp4=True)
     model.save_pretrained(tmp_path)
     monkeypatch.setattr(kernels, "why_not", lambda device: None)
-    monkeypatch.setattr(kernels, "reads_mxfp4", lambda device: True)
+    monkeypatch.setattr(kernels, "expands", lambda device: True)
     assert 1 <= placement.weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.005
 
     with pytest.warns(UserWarning, match="twice the memory"):
         for layer in (m for m in model.modules() if isinstance(m, moefp8.FP4Experts)):
             layer.activation = lambda gate_up: gate_up
             layer.settle()
-    monkeypatch.setattr(kernels, "reads_mxfp4", lambda device: False)
+    monkeypatch.setattr(kernels, "expands", lambda device: False)
     assert 1 <= placement.weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.04
 
 

@@ -4,7 +4,7 @@ import torch
 from helpers import FLOATS, same_bits
 
 from moefp8 import MXFP4Tensor, quantize_mxfp4
-from moefp8.core import mxfp4
+from moefp8.core.formats import mxfp4
 
 
 def test_every_byte_at_every_scale(device):
@@ -55,5 +55,5 @@ def test_fp8_holds_the_same_values_over_the_whole_range(lowest):
     weight = MXFP4Tensor(data, torch.randint(lowest, lowest + 15, (2, 160, 9), dtype=torch.uint8))
     assert not mxfp4.groups_out_of_range(weight.at(0), mxfp4.block_tops(weight.scale[0]))
     assert torch.equal(
-        formulas.weight_values(*mxfp4.to_fp8(weight)), formulas.mxfp4_values(*weight)
+        formulas.weight_values(*mxfp4.MXFP4.to_fp8(weight, "w")), formulas.mxfp4_values(*weight)
     )

@@ -12,7 +12,7 @@ from tiny_models import expert_layers
 
 import moefp8
 from moefp8.cli import main
-from moefp8.core.tensors import dequantize
+from moefp8.core.formats.fp8 import dequantize
 from moefp8.hf.experts import find_experts
 
 

@@ -245,14 +245,14 @@ def test_layers_offloaded_to_disk_give_the_same_result(folders, tmp_path):
 
 
 @pytest.mark.parametrize("device_map", ["auto", "sequential"])
-@pytest.mark.parametrize("reads_mxfp4", [True, False])
-def test_a_device_map_leaves_room_for_widening(monkeypatch, tmp_path, device_map, reads_mxfp4):
+@pytest.mark.parametrize("expands", [True, False])
+def test_a_device_map_leaves_room_for_widening(monkeypatch, tmp_path, device_map, expands):
     """The CPU stands in for a card that holds the model in 4 bits, and not in 8."""
     write_gpt_oss(tmp_path / "model", num_local_experts=32, num_hidden_layers=4, layer_types=None)
     packed = moefp8.from_pretrained(tmp_path / "model").get_memory_footprint()
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(kernels, "why_not", lambda device: None)
-    monkeypatch.setattr(kernels, "reads_mxfp4", lambda device: reads_mxfp4)
+    monkeypatch.setattr(kernels, "expands", lambda device: expands)
     model = moefp8.from_pretrained(
         tmp_path / "model",
         device_map=device_map,
@@ -260,7 +260,7 @@ def test_a_device_map_leaves_room_for_widening(monkeypatch, tmp_path, device_map
         offload_folder=tmp_path / "offload",
     )
     placed = [not layer.down_proj.is_meta for layer in expert_layers(model).values()]
-    assert placed[0] and all(placed) == reads_mxfp4
+    assert placed[0] and all(placed) == expands
 
 
 def load_share(folder):
@@ -277,7 +277,7 @@ def test_each_rank_loads_its_share(folders, tmp_path):
 
 @pytest.mark.gpu
 def test_loading_takes_at_most_one_layer_more_than_the_model(tmp_path):
-    if not kernels.reads_mxfp4(torch.device("cuda", 0)):
+    if not kernels.expands(torch.device("cuda", 0)):
         pytest.skip("this main loop holds the weights in FP8")
     size, experts, layers = 736, 16, 4
     write_gpt_oss(

@@ -32,7 +32,7 @@ def test_the_replayed_shapes_take_the_path_that_they_stand_for(path):
 def test_norms_and_other_main_loops_keep_to_the_plain_path(sizes):
     paths = {path_of(sizes, loop) for loop in ("portable", "blackwell")}
     assert {*paths, path_of(sizes, form=Form(finish="norm"))} <= {"fused", "unfused"}
-    assert path_of(sizes, form=Form(packed=True)) not in ("strips", "banded")
+    assert path_of(sizes, form=Form(weights="mxfp4")) not in ("strips", "banded")
 
 
 # On an H100, the first three gain 5 to 10% from bands, and the others would lose 3% or more.
@@ -69,7 +69,9 @@ def test_a_larger_band_leaves_more_multiprocessors_to_the_sum():
 def test_the_strip_kernels_fit_a_multiprocessor(tokens, top_k, experts, hidden, inter, sms, form):
     if choice := strip_choice.choose(tokens, top_k, experts, hidden, inter, sms, "hopper", form):
         units = blocks(hidden), top_k * blocks(inter)
-        sizes = [strips.layout(*both).end + 1024 for both in zip(choice.stages, units, strict=True)]
+        sizes = [
+            strips.offsets(*both).end + 1024 for both in zip(choice.stages, units, strict=True)
+        ]
         alone = choice.stages == (strip_choice.ALONE,) * 2
         assert (max if alone else sum)(sizes) <= MULTIPROCESSOR and min(choice.stages) >= 2
         assert all(1 <= count <= sms // tokens for count in choice.blocks)

@@ -74,7 +74,7 @@ def test_from_float_is_near_the_float_layer(device):
 
 
 def test_it_holds_four_and_a_quarter_bits_and_gives_back_its_tensors(device):
-    if device == "cuda" and not kernels.reads_mxfp4(torch.device("cuda", 0)):
+    if device == "cuda" and not kernels.expands(torch.device("cuda", 0)):
         pytest.skip("this main loop holds the weights in FP8")
     given = [t.to(device) for t in weights(2, 288, 96)]
     layer = FP4Experts.from_mxfp4(*given).half()
@@ -104,7 +104,7 @@ def test_copies_and_state_dicts_keep_every_bit(device, activation):
 def test_a_gpu_without_the_kernel_gets_the_same_values_in_fp8(monkeypatch, name):
     layer = random_fp4_experts(3, 352, 160, activation=ACTIVATIONS[name])
     saved = layer.state_dict()
-    monkeypatch.setattr(kernels, "reads_mxfp4", lambda device: False)
+    monkeypatch.setattr(kernels, "expands", lambda device: False)
     with pytest.warns(UserWarning, match="twice the memory") as caught:
         layer.cuda()
     assert len(caught) == 1 and layer.down_proj.dtype == torch.float8_e4m3fn

@@ -13,6 +13,7 @@ from helpers import (
 )
 
 from moefp8 import FP8Linear, FP8MoE, Router, gemm, grouped_gemm, masked_gemm, quantize, route
+from moefp8.core import flat
 
 operations = torch.ops.moefp8
 
@@ -48,7 +49,7 @@ def sample_arguments(name, device):
         "labelled_gemm": (*a, *b, labels, out),
         "masked_gemm": (*(t.view(2, 3, -1) for t in a), *b, sizes, out.view(2, 3, -1), 2),
         "route": (logits, bias, 2, "sigmoid", 2, 1, "top2", True, 2.5),
-        "experts": (*random_batch(layer, 6), *layer.parameters()),
+        "experts": (*random_batch(layer, 6), *flat.flattened(layer.as_record())),
     }[name]
 
 

@@ -6,7 +6,7 @@ import torch
 import moefp8
 from moefp8 import Activation, FP8Experts, reference
 from moefp8.core.experts import Norm
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.reference import FP8, quick
 
 ACTIVATIONS = [

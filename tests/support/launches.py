@@ -77,11 +77,11 @@ def check_product(layout, a, b, sizes, real, guarded, choice, exact):
 def random_module(first, rng, experts, hidden, inter):
     """A layer of about these sizes, of any form whose gate/up GEMM can be this kernel."""
     kind = first.epilogue.activation or rng.choice(KINDS)
-    if first.packed:
+    if first.expands:
         hidden, inter = round_up(hidden, 32), round_up(inter, 32)
     elif not first.activates:
         inter = round_up(inter, 128)
-    return random_form(kind, rng, experts, hidden, inter, first.packed, EXTRAS)
+    return random_form(kind, rng, experts, hidden, inter, first.expands, EXTRAS)
 
 
 def random_form(kind, rng, experts, hidden, inter, packed=False, extras=EXTRAS[:2]):
@@ -96,7 +96,7 @@ def random_form(kind, rng, experts, hidden, inter, packed=False, extras=EXTRAS[:
 
 def downs(first):
     """The kernels that can follow this one."""
-    return [spec for spec in DOWN if spec.packed == first.packed]
+    return [spec for spec in DOWN if spec.expands == first.expands]
 
 
 def check_layer(module, batch, choices):

@@ -39,7 +39,7 @@ def everything(loop):
         for share in SHARES
         if spec.loop == "hopper"
         and spec.epilogue in (BF16, SWIGLU)
-        and not (spec.packed or spec.banded)
+        and not (spec.expands or spec.banded)
         and not (spec.gather and share == "activations")
         and (spec.gather or not spec.activates)
     ]
@@ -48,7 +48,7 @@ def everything(loop):
 
 LOOP = _loop_under_test()
 GEMMS = [spec for spec in everything(LOOP) if isinstance(spec, GemmSpec)]
-PLAIN = [s for s in GEMMS if not (s.gather or s.activates or s.packed or s.banded)]
+PLAIN = [s for s in GEMMS if not (s.gather or s.activates or s.expands or s.banded)]
 BANDED = [spec for spec in GEMMS if spec.banded]
 DOWN = [spec for spec in GEMMS if spec.epilogue == BF16]
 MASKED = [spec for spec in GEMMS if spec.activates and not spec.gather]
@@ -58,7 +58,10 @@ GATHERING = [spec for spec in GEMMS if spec.gather]
 def name(spec):
     if not isinstance(spec, GemmSpec):
         return "-".join([type(spec).__name__, *filter(None, vars(spec).values())])
-    tile = "mxfp4-" * spec.packed + f"{spec.tile_m}x{spec.tile_n}x{spec.depth}-{spec.stages}"
+    tile = (
+        f"{spec.weights}-" * spec.expands
+        + f"{spec.tile_m}x{spec.tile_n}x{spec.depth}-{spec.stages}"
+    )
     tile = "banded-" * spec.banded + tile
     return f"{tile}-{spec.share}-{spec.epilogue.activation or spec.out}" + "-gather" * spec.gather
 

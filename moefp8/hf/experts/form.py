@@ -11,7 +11,7 @@ from moefp8.checkpoint.weights import Packing, quantize_matrix, stack_experts
 from moefp8.core.activation import Activation
 from moefp8.core.checks import FP8
 from moefp8.core.constants import MX_GROUP, blocks
-from moefp8.core.tensors import FP8Tensor
+from moefp8.core.formats import FP8Tensor
 from moefp8.hf.experts.activations import Gate
 from moefp8.hf.experts.callers import Call, adapt
 from moefp8.hf.experts.order import Rearranged, gate_first
@@ -158,7 +158,7 @@ class ExpertsForm:
             for per_byte in (2, MX_GROUP)
         ]
         tensors = weights or [torch.empty(s, dtype=torch.uint8, device="meta") for s in shapes]
-        return self._standing_for(module, FP4Experts(*tensors, **self._options(module), **options))
+        return self._standing_for(module, FP4Experts(*tensors, **self._options(module) | options))
 
     def install(self, model: nn.Module, name: str, layer: nn.Module) -> None:
         """Put `layer` in the module's place, and make the module's block fit it."""

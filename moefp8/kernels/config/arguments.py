@@ -107,7 +107,7 @@ class Rows(NamedTuple):
     data: Long
     data_stride: Long
     scales: Long
-    dealt: int = 0  # each block's channels go in the order in which an MXFP4 GEMM reads them
+    dealt: int = 0  # each block's channels go in the order of `staging.dealt`
 
 
 class Sort(NamedTuple):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.config.spec import SHARED_BYTES, GemmSpec
 
 LANES = 128  # of tensor memory in one block: each holds the products of one weight row
@@ -44,10 +43,6 @@ class BlackwellSpec(GemmSpec):
     def tensor_columns(self) -> int:
         """Of tensor memory."""
         return BUFFERS * self.tile_m
-
-    @property
-    def operand_bytes(self) -> int:
-        return (self.tile_n + self.held_tokens) * SCALE_BLOCK
 
     @property
     def shared_bytes(self) -> int:

@@ -18,8 +18,8 @@ class Arrivals(NamedTuple):
 
 
 def weight_scale_lanes(spec: GemmSpec) -> int:
-    """MXFP4's scales come by TMA."""
-    return 0 if spec.packed else 2 * spec.depth
+    """Planes come by TMA."""
+    return 0 if spec.staging.planes else 2 * spec.depth
 
 
 def weight_copy_lanes(spec: GemmSpec) -> int:

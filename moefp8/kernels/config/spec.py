@@ -4,24 +4,29 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal, get_args
 
-from moefp8.core.constants import SCALE_BLOCK, round_up
+from moefp8.core.constants import round_up
+from moefp8.kernels.config.offsets import POST, Buffers, Notes, Operands, in_turn
+from moefp8.kernels.config.staging import STAGINGS, STEP, TABLE_BYTES, Staging
 
 Float = Literal["bfloat16", "float16", "float32"]
 # Beyond plain SwiGLU, the function, its clamps and the bias are run-time arguments.
 Activates = Literal["swiglu", "gated", "ungated"]
 Finishes = Literal["nothing", "bias", "norm"]  # a norm's kernel takes a bias too
 Share = Literal["none", "weights", "activations"]
+Operand = Literal["fp8"]
 Loop = Literal["hopper", "portable", "blackwell"]
 
 WARP = 32
 WARPGROUP = 128
 MMA_ROWS = 64  # the side of a WGMMA that has a fixed size
+BOX_ROWS = 128  # of weights, that one TMA load brings
 WIDE = 128  # the token tile that is not swapped
 SHARED_BYTES = 232_448  # the most that one Hopper block may have
 PORTABLE_SHARED_BYTES = 101_376  # and one block on Ada or consumer Blackwell
 REGISTERS = 504  # for one thread of each of a block's three warpgroups together, in eights
 SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
 SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
+BOARD_BYTES = 64  # the largest magnitudes of those rows
 MAX_EXPERTS = 4096  # routing and sorting keep a word for each expert in shared memory
 SMALL_BLOCK = 256  # threads in a block of the kernels around the GEMMs
 LINE = 128  # bytes of L2 that are dropped together
@@ -51,16 +56,17 @@ class GemmSpec:
     loop: ClassVar[Loop] = "hopper"
     shared_limit: ClassVar[int] = SHARED_BYTES
     tallest: ClassVar[int] = WIDE
-    packed: ClassVar[bool] = False  # the weights are in MXFP4
 
     tile_m: int  # tokens; under WIDE the operands are swapped, so that tokens take the narrow side
     tile_n: int  # weight rows
     share: Share = "none"  # the operand that a two-block cluster prefers to multicast
     epilogue: Epilogue = BF16
     gather: bool = False  # token rows come through a list of indices, not by TMA
-    depth: int = 1  # scale blocks of K in one stage
+    depth: int = 1  # steps along K in one stage
     max_stages: int = 8
     banded: bool = False  # the layer's down GEMM, a band of columns at a time over all experts
+    weights: str = "fp8"  # the family of their format
+    operand: Operand = "fp8"  # what the tensor cores multiply
 
     def __post_init__(self) -> None:
         widths = (128,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
@@ -70,10 +76,22 @@ class GemmSpec:
             raise ValueError(f"a wide tile has depth 1, got {self}")
         if self.banded and (self.epilogue != BF16 or self.cluster > 1):
             raise ValueError(f"a banded kernel stores BF16 and has no multicast, got {self}")
+        splits_tokens = self.group_tokens < self.tile_m  # each half would expand the same weights
+        if self.expands and (self.cluster > 1 or self.tile_n * self.depth % 256 or splits_tokens):
+            raise ValueError(f"there is no kernel with the multicast or the stage of {self}")
+
+    @cached_property
+    def staging(self) -> Staging:
+        return STAGINGS[self.weights]
+
+    @cached_property
+    def expands(self) -> bool:
+        """Whether weights become the operand in registers. Tokens are then dealt, and padded."""
+        return self.weights != self.operand
 
     @cached_property
     def swapped(self) -> bool:
-        return self.tile_m < WIDE
+        return self.tile_m < WIDE or self.expands
 
     @property
     def out(self) -> str:
@@ -110,7 +128,7 @@ class GemmSpec:
     @property
     def takes_labels(self) -> bool:
         """Whether it has the layout with a label for each row. Only the tallest tile does."""
-        return self.tile_m == self.tallest and not self.gather
+        return self.tile_m == self.tallest and not (self.gather or self.expands)
 
     @property
     def math_groups(self) -> int:
@@ -129,39 +147,43 @@ class GemmSpec:
     @property
     def run(self) -> int:
         """Tokens: a swapped tile multiplies, and finishes, only the runs that have any."""
-        return min(16, self.group_tokens) if self.banded else self.group_tokens
-
-    # Shared memory: the stages' operands, the epilogue's buffers, then everything small.
+        return min(32 if self.expands else 16 if self.banded else WIDE, self.group_tokens)
 
     @property
     def weight_row_bytes(self) -> int:
-        """For one scale block of K."""
-        return SCALE_BLOCK // 2 if self.packed else SCALE_BLOCK
+        """For one step."""
+        return STEP * self.staging.bits // 8
 
-    @property
-    def operand_bytes(self) -> int:
-        return (self.tile_n + self.tile_m) * self.depth * SCALE_BLOCK
+    def plane_bytes(self, count: int | None = None) -> int:
+        """In a stage: of the first `count` planes, or of all."""
+        entries = sum(plane.size * plane.entries for plane in self.staging.planes[:count])
+        return self.depth * self.tile_n * entries
 
-    @property
-    def note_bytes(self) -> int:
-        """A stage's token scales, weight scales, tile and two barriers."""
-        return round_up((self.tile_m + 2) * self.depth * 4, 16) + 32
+    @cached_property
+    def operands(self) -> Operands:
+        rows = self.tile_n * self.weight_row_bytes, self.held_tokens * STEP
+        return Operands(*in_turn(*(self.depth * size for size in rows), self.plane_bytes()))
 
-    @property
-    def epilogue_bytes(self) -> int:
+    @cached_property
+    def buffers(self) -> Buffers:
         warps = self.math_groups * WARPGROUP // WARP
-        if self.swapped:
-            return self.activates * warps * self.tile_m * 4
-        return warps * (SLAB_BYTES + 64 if self.activates else SLABS * SLAB_BYTES)
+        slabs = 0 if self.swapped else 1 if self.activates else SLABS
+        board = self.activates * (self.tile_m * 4 if self.swapped else BOARD_BYTES)
+        tables = self.staging.tables * TABLE_BYTES
+        return Buffers(*in_turn(warps * slabs * SLAB_BYTES, warps * board, tables))
 
-    @property
+    @cached_property
+    def notes(self) -> Notes:
+        return Notes(*in_turn(self.depth * self.tile_m * 4, round_up(self.depth * 8, 16), POST.end))
+
+    @cached_property
     def stages(self) -> int:
-        room = self.shared_limit - self.epilogue_bytes - 32
-        return min(self.max_stages, room // (self.operand_bytes + self.note_bytes))
+        room = self.shared_limit - self.buffers.end - POST.end
+        return min(self.max_stages, room // (self.operands.end + self.notes.end))
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.operand_bytes + self.note_bytes) + self.epilogue_bytes + 32
+        return self.stages * (self.operands.end + self.notes.end) + self.buffers.end + POST.end
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ integers on the host, and traced ones in a kernel.
 
 from typing import NamedTuple
 
-from moefp8.core.constants import SCALE_BLOCK, round_up
+from moefp8.core.constants import round_up
 from moefp8.kernels.config.spec import WARP
+from moefp8.kernels.config.staging import ROW_BYTES
 
 ROWS = 16
 UNITS = 8  # in a stage, one for each math warp
-UNIT_BYTES = ROWS * SCALE_BLOCK
+UNIT_BYTES = ROWS * ROW_BYTES
 STAGE_BYTES = UNITS * UNIT_BYTES
 MATH_THREADS = UNITS * WARP
 MAX_TOP_K = MATH_THREADS // ROWS  # a thread adds up one row of one expert
@@ -22,8 +23,8 @@ NOTE_BYTES = SCALE_LANES * 4 + 16  # a stage's scales and its two barriers
 ENTRY_BYTES = (ROWS + 2) * 4  # a unit's products, and their two scales
 
 
-class Layout(NamedTuple):
-    """Offsets. The stages come first."""
+class Offsets(NamedTuple):
+    """In shared memory. The stages come first."""
 
     vector: int  # [units, 128] in FP8, swizzled
     vector_scales: int
@@ -33,12 +34,12 @@ class Layout(NamedTuple):
     end: int
 
 
-def layout(stages: int, units: int) -> Layout:
+def offsets(stages: int, units: int) -> Offsets:
     """For strips of at most this many units."""
     units = round_up(units, UNITS)
     vector = stages * STAGE_BYTES
-    vector_scales = vector + units * SCALE_BLOCK
+    vector_scales = vector + units * ROW_BYTES
     board = vector_scales + units * 4
     rows = board + units * ENTRY_BYTES
     notes = rows + MATH_THREADS * 8
-    return Layout(vector, vector_scales, board, rows, notes, notes + stages * NOTE_BYTES)
+    return Offsets(vector, vector_scales, board, rows, notes, notes + stages * NOTE_BYTES)

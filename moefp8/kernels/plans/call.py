@@ -16,7 +16,7 @@ class Sizes(NamedTuple):
     inter: int
 
 
-class Call(NamedTuple):
+class Addresses(NamedTuple):
     """Where one call's tensors are."""
 
     x: int

@@ -33,7 +33,7 @@ from moefp8.kernels.config.spec import (
     QuantizeSpec,
     Spec,
 )
-from moefp8.kernels.plans.call import Call, Sizes
+from moefp8.kernels.plans.call import Addresses, Sizes
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning.form import Form
 from moefp8.kernels.tuning.heuristics import Choice
@@ -72,7 +72,7 @@ class GroupedPlan:
     offsets: Scratch
     scratch_bytes: int
 
-    def steps(self, call: Call) -> Iterator[tuple[Spec, tuple]]:
+    def steps(self, call: Addresses) -> Iterator[tuple[Spec, tuple]]:
         """The launches, in order: each is a Spec and its arguments."""
         at = Scratch._make(call.scratch + offset for offset in self.offsets)
         yield from _products(self, call, at)
@@ -115,7 +115,7 @@ def _lines(sizes: Sizes, band: int) -> int:
     return 1 + ceil_div(sizes.hidden, band)
 
 
-def _products(plan: GroupedPlan, call: Call, at: Scratch) -> Iterator[tuple[Spec, tuple]]:
+def _products(plan: GroupedPlan, call: Addresses, at: Scratch) -> Iterator[tuple[Spec, tuple]]:
     """From the tokens to each expert's rows."""
     tokens, top_k, experts, hidden, inter = plan.sizes
     slots, form, extras = tokens * top_k, plan.form, call.extras
@@ -162,7 +162,7 @@ def _products(plan: GroupedPlan, call: Call, at: Scratch) -> Iterator[tuple[Spec
     if plan.slices > 1:
         yield CountSpec(), (order,)
 
-    rows = Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales, form.packed)
+    rows = Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales, form.expands)
     quantize = QuantizeSpec(plan.dtype, "route and sort" if call.routing.tokens else "sort")
     yield quantize, (rows, order, call.routing)
 
@@ -174,7 +174,7 @@ def _products(plan: GroupedPlan, call: Call, at: Scratch) -> Iterator[tuple[Spec
         sums = Matrix(at.gate_up, 0, 4 * width)
         yield first.spec, (problem(first, width, hidden, False), x, call.gate_up, sums)
         rows = Rows(
-            slots, inter, slots, at.gate_up, 4 * width, at.h, h_row, at.h_scales, form.packed
+            slots, inter, slots, at.gate_up, 4 * width, at.h, h_row, at.h_scales, form.expands
         )
         yield ActivateSpec(kind), (rows, order, *activation)
 
@@ -182,7 +182,7 @@ def _products(plan: GroupedPlan, call: Call, at: Scratch) -> Iterator[tuple[Spec
     yield plan.second.spec, (problem(plan.second, hidden, inter, second=True), h, call.down, y)
 
 
-def _weighted_sum(plan: GroupedPlan, call: Call, at: Scratch) -> tuple[Spec, tuple]:
+def _weighted_sum(plan: GroupedPlan, call: Addresses, at: Scratch) -> tuple[Spec, tuple]:
     (tokens, top_k, _, hidden, _), down, extras = plan.sizes, plan.second, call.extras
     total = Combine(
         tokens=tokens,

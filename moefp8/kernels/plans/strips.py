@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from moefp8.core.constants import SCALE_BLOCK, round_up
 from moefp8.kernels.config.arguments import Strips
 from moefp8.kernels.config.spec import VECTOR, Float, RouteSpec, Spec, StripSpec
-from moefp8.kernels.plans.call import Call, Sizes
+from moefp8.kernels.plans.call import Addresses, Sizes
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning.form import Form
 from moefp8.kernels.tuning.strip_choice import StripChoice
@@ -24,7 +24,7 @@ class StripPlan:
         """The activations, in float32."""
         return 4 * self.sizes.tokens * self.sizes.top_k * round_up(self.sizes.inter, SCALE_BLOCK)
 
-    def steps(self, call: Call) -> Iterator[tuple[Spec, tuple]]:
+    def steps(self, call: Addresses) -> Iterator[tuple[Spec, tuple]]:
         """The launches, in order: each is a Spec and its arguments."""
         (tokens, top_k, experts, hidden, inter), choice = self.sizes, self.choice
         extras, h_row = call.extras, self.scratch_bytes // tokens

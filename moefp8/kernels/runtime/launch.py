@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefp8.core.experts import Weight
+from moefp8.core.formats import Weight
 from moefp8.kernels.config import arguments
 from moefp8.kernels.config.arguments import Matrix
 from moefp8.kernels.config.spec import Float, Spec

@@ -1,13 +1,13 @@
 """Tensor layouts that the kernels can address."""
 
 import functools
+import operator
 
 import torch
 from torch import Tensor
 
 from moefp8.core.constants import blocks, round_up
-from moefp8.core.experts import Weight
-from moefp8.core.mxfp4 import MXFP4Tensor
+from moefp8.core.formats import Weight
 
 ALIGNMENT = 16  # bytes: TMA and vector accesses need it of every row's start
 
@@ -35,13 +35,14 @@ def addressable(t: Tensor) -> Tensor:
 
 
 def addressable_weight(weight: Weight) -> Weight:
-    """The same for weights. TMA brings MXFP4's scales, which for that are column-major."""
-    data, scale = addressable(weight.data), weight.scale
-    if isinstance(weight, MXFP4Tensor):
-        columns = scale.mT
-        if not is_addressable(columns):
-            return MXFP4Tensor(data, addressable(columns).mT)
-    return weight if data is weight.data else type(weight)(data, scale)
+    """The same for weights. TMA brings the rows' own scales, which for that are column-major."""
+    own = weight.format
+    given = own.tensors(weight)
+    tensors = [addressable(weight.data)]
+    for field, t in zip(own.fields[1:], given[1:], strict=True):
+        moves = field.rows == 1 and field.channels and not is_addressable(t.mT)
+        tensors.append(addressable(t.mT).mT if moves else t)
+    return weight if all(map(operator.is_, tensors, given)) else own.record(*tensors)
 
 
 def empty_quantized(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -80,8 +80,8 @@ def path(device: torch.device) -> Path:
     return Path(arch, loop_for(arch))
 
 
-def reads_mxfp4(device: torch.device) -> bool:
-    """For a device that runs the kernels."""
+def expands(device: torch.device) -> bool:
+    """Whether a device that runs the kernels has those for other formats than FP8."""
     return path(device).loop == "hopper"
 
 

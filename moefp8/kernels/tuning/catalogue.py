@@ -24,8 +24,9 @@ from moefp8.kernels.config.spec import (
     Spec,
     StripSpec,
 )
+from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.runtime.launch import FLOAT_NAMES
-from moefp8.kernels.tuning import band_choice, heuristics, mxfp4_choice, strip_choice
+from moefp8.kernels.tuning import band_choice, expanding_choice, heuristics, strip_choice
 from moefp8.kernels.tuning.form import PLAIN, Form, form_of
 
 
@@ -37,17 +38,18 @@ def _plain_gemms(out: Float, loop: Loop) -> list[Spec]:
 def form_specs(form: Form, inter: int, dtype: torch.dtype, loop: Loop) -> list[Spec]:
     name = FLOAT_NAMES[dtype]
     specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name, form.finish)]
-    if form.packed and loop == "hopper":
-        specs += mxfp4_choice.variants(form.epilogue, True) + mxfp4_choice.variants(BF16, False)
-    else:  # other loops get MXFP4 weights in FP8
-        form = form._replace(packed=False)
+    if form.expands and loop == "hopper":
+        specs += expanding_choice.variants(form, form.epilogue, True)
+        specs += expanding_choice.variants(form, BF16, False)
+    else:  # other loops get the weights in FP8
+        form = form._replace(weights="fp8")
         specs += heuristics.candidates(form.epilogue, True, loop) + _plain_gemms("bfloat16", loop)
-    if loop == "hopper" and not form.packed and form.finish != "norm":
+    if loop == "hopper" and not form.expands and form.finish != "norm":
         specs += band_choice.TILES
     if strip_choice.takes(form, loop):
         specs += [StripSpec(name, form.epilogue.activation), StripSpec(name)]
-    if (unfused := heuristics.unfused(inter, loop, form)) and form.epilogue.activation:
-        specs += [*unfused, ActivateSpec(form.epilogue.activation)]
+    if (slim := heuristics.slim_tiles(inter, loop, form)) and form.epilogue.activation:
+        specs += [*slim, ActivateSpec(form.epilogue.activation)]
     return specs
 
 
@@ -60,7 +62,7 @@ def layer_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> li
     """For `experts.as_record()`, which may be on the meta device, on activations of this type."""
     if not is_fusable(layer.activation):
         return _unfused_specs(dtype, loop)
-    return form_specs(form_of(layer), layer.down.data.shape[2], dtype, loop)
+    return form_specs(form_of(layer), layer.sizes[2], dtype, loop)
 
 
 def expert_specs(
@@ -87,7 +89,7 @@ def masked_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> l
 
 def served_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
     """For any shard of the layer in a server, which pads it to whole blocks, in either format."""
-    if not is_fusable(layer.activation) or layer.packed or layer.norm:
+    if not is_fusable(layer.activation) or form_of(layer).expands or layer.norm:
         return []
     return form_specs(form_of(layer), SCALE_BLOCK, dtype, loop) + masked_specs(layer, dtype, loop)
 
@@ -108,6 +110,6 @@ def all_specs(loop: Loop = "hopper") -> list[Spec]:
         specs += heuristics.masked_candidates(Form(epilogue), loop)
     for dtype in FLOAT_NAMES:
         specs += linear_specs(dtype, loop)
-        for form in itertools.product(ACTIVATIONS, get_args(Finishes), (False, True)):
+        for form in itertools.product(ACTIVATIONS, get_args(Finishes), STAGINGS):
             specs += form_specs(Form(*form), SCALE_BLOCK, dtype, loop)
     return list(dict.fromkeys(specs))

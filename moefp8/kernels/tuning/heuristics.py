@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.kernels.config.arguments import Problem
 from moefp8.kernels.config.spec import (
     BF16,
     FLOAT32,
@@ -22,13 +23,13 @@ from moefp8.kernels.config.spec import (
     PortableSpec,
     Share,
 )
-from moefp8.kernels.tuning import band_choice, blackwell_choice, mxfp4_choice
+from moefp8.kernels.tuning import band_choice, blackwell_choice, expanding_choice
 from moefp8.kernels.tuning.costs import COSTS, Costs, Shape, estimate
 from moefp8.kernels.tuning.form import PLAIN, Form
 
 NARROW = (8, 16, 32, 64)
 TALL = 1.28  # deviations from the mean: nine experts in ten have fewer rows
-FEW_WAVES = 4  # and twice as many in MXFP4
+FEW_WAVES = 4  # and twice as many where weights are expanded
 DEEP = 256  # channels, beyond which a tile has several stages
 SMALL_RESULT = 20e6  # bytes that can stay in L2 until the next kernel reads them
 LARGE_WEIGHTS = 5e7  # bytes: more than L2 holds
@@ -42,6 +43,13 @@ class Choice(NamedTuple):
     prefetch: int = 0  # in the layer: bytes of the first token's experts, for each lane of a block
     band: int = 0  # columns, for a banded Spec: a power of two, and whole tiles
     drops: bool = False  # for the layer's down GEMM: the weighted sum drops the scratch from L2
+
+    def problem(
+        self, layout: int, experts: int, m: int, n: int, k: int, sizes: int, counter: int
+    ) -> Problem:
+        """For a GEMM that waits for all before it. `sizes` and `counter` are addresses."""
+        problem = Problem(layout, experts, m, n, k, self.blocks, self.streamed, False, sizes)
+        return problem._replace(counter=counter) if self.counted else problem
 
 
 def narrow(tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool = False) -> GemmSpec:
@@ -61,10 +69,10 @@ def portable(tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool = False)
 WITNESS = portable(64, 128, FLOAT32)  # to which a Blackwell kernel is held at its first use
 
 
-def unfused(inter: int, loop: Loop = "hopper", form: Form = PLAIN) -> list[GemmSpec]:
-    """For a gate/up GEMM whose fused tiles would be too few to fill the card."""
-    if form.packed:
-        return [s for s in mxfp4_choice.variants(FLOAT32, gather=True) if s.tile_n == 64]
+def slim_tiles(inter: int, loop: Loop = "hopper", form: Form = PLAIN) -> list[GemmSpec]:
+    """For a gate/up GEMM whose activating tiles would be too few to fill the card."""
+    if form.expands:
+        return [s for s in expanding_choice.variants(form, FLOAT32, gather=True) if s.tile_n == 64]
     if inter % SCALE_BLOCK:  # then gate and up are not one matrix with one grid of scales
         return []
     return [(narrow if loop == "hopper" else portable)(m, 64, FLOAT32, gather=True) for m in NARROW]
@@ -159,7 +167,7 @@ def _kept_in_l2(down: Choice, shape: Shape, sms: int, form: Form) -> Choice:
         return down
     if shape.rows * (2 * shape.n + shape.k) < SMALL_RESULT:
         return down._replace(drops=down.streamed)
-    if not form.packed and (bands := band_choice.pick(shape, sms)):
+    if not form.expands and (bands := band_choice.pick(shape, sms)):
         return Choice(bands.spec, bands.blocks, True, True, band=bands.columns, drops=True)
     return down._replace(streamed=False)
 
@@ -193,9 +201,9 @@ def choose_layer(
     """For the gate/up GEMM and the down GEMM."""
     shape = Shape(experts, tokens * top_k, tokens, inter, hidden)
     down = shape._replace(n=hidden, k=inter)
-    if form.packed:
-        first = _choose_packed(shape, form.epilogue, sms, True)
-        second = _choose_packed(down, BF16, sms, False)
+    if form.expands:
+        first = _choose_expanding(form, shape, form.epilogue, sms, True)
+        second = _choose_expanding(form, down, BF16, sms, False)
     else:
         first = _choose_routed(shape, form.epilogue, sms, True, loop)
         second = _choose_routed(down, BF16, sms, False, loop)
@@ -203,9 +211,9 @@ def choose_layer(
         second = _kept_in_l2(second, down, sms, form)
     # Fused tiles are long. With few waves of them, the last leaves memory idle.
     few_rows = shape.height(TALL) <= first.spec.tile_m
-    waves = FEW_WAVES * (1 + form.packed) if first.spec.tile_m == NARROW[0] else 0.8
+    waves = FEW_WAVES * (1 + form.expands) if first.spec.tile_m == NARROW[0] else 0.8
     if few_rows and shape.active * blocks(inter) < waves * sms:
-        fitting = (s for s in unfused(inter, loop, form) if s.tile_m == first.spec.tile_m)
+        fitting = (s for s in slim_tiles(inter, loop, form) if s.tile_m == first.spec.tile_m)
         first = first._replace(spec=next(fitting, first.spec))
     # What memory delivers during the sort, which grows with the slots, and between the GEMMs.
     during_sort = 1024 if shape.rows <= 16 else 2048 if shape.rows <= 128 else 4096
@@ -217,6 +225,8 @@ def choose_layer(
     )
 
 
-def _choose_packed(shape: Shape, epilogue: Epilogue, sms: int, gather: bool) -> Choice:
-    spec = mxfp4_choice.pick(shape, epilogue, gather, sms)
+def _choose_expanding(
+    form: Form, shape: Shape, epilogue: Epilogue, sms: int, gather: bool
+) -> Choice:
+    spec = expanding_choice.pick(form, shape, epilogue, gather, sms)
     return Choice(spec, sms, counted=True, streamed=spec.tile_m < 64 and _streams(spec, shape))

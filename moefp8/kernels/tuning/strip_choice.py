@@ -24,7 +24,7 @@ class StripChoice(NamedTuple):
 
 
 def takes(form: Form, loop: Loop) -> bool:
-    return loop == "hopper" and not form.packed and form.finish != "norm"
+    return loop == "hopper" and not form.expands and form.finish != "norm"
 
 
 def choose(
@@ -44,7 +44,7 @@ def choose(
     resident = tokens * top_k * hidden * inter <= RESIDENT
     stages, lead = ([6, 6], 2) if resident else ([4, 8], 4)
     ahead = min(AHEAD * (1 if resident or tokens > 1 else 2) / (tokens * top_k), hidden * inter)
-    while sum(strips.layout(*both).end for both in zip(stages, units, strict=True)) > TOGETHER:
+    while sum(strips.offsets(*both).end for both in zip(stages, units, strict=True)) > TOGETHER:
         stages[stages[1] > stages[0]] -= 1
     if sum(stages) <= ALONE:  # two such short rings are slower than one kernel after the other
         stages = [ALONE, ALONE]

@@ -1,55 +1,87 @@
 """A banded GEMM and the weighted sum beside it, in the barrier model.
 
-A block's math warps take the same rising tiles, each at its own pace, and a store lands at any time
+The bands, their tiles and the count that the sum waits for are those of the layer's own plan. A
+block's math warps take the same rising tiles, each at its own pace, and a store lands at any time
 before its warp's next report. The sum must find each band whole.
 """
 
 from types import SimpleNamespace
 
+import torch
 from barrier_model import Cluster, Violation
 
-WARPS = 2  # in a block
+from moefp8.core.constants import ceil_div
+from moefp8.kernels.config import tiles
+from moefp8.kernels.config.arguments import Matrix
+from moefp8.kernels.config.spec import LINE, SWIGLU, VECTOR, WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.extras import NO_EXTRAS
+from moefp8.kernels.plans import grouped
+from moefp8.kernels.plans.call import Addresses, Sizes
+from moefp8.kernels.rowwise import NO_ROUTING
+from moefp8.kernels.tuning.form import PLAIN
+from moefp8.kernels.tuning.heuristics import Choice
+
+
+def planned(spec, rows, hidden, band, blocks):
+    """The arguments of the sort, the down GEMM and the sum."""
+    first = Choice(GemmSpec(8, 256, epilogue=SWIGLU, gather=True), blocks, True, True)
+    second = Choice(spec, blocks, True, True, band=band)
+    plan = grouped.plan(
+        Sizes(sum(rows), 1, len(rows), hidden, 128), PLAIN, "bfloat16", first, second
+    )
+    weights = [Matrix(0, 0, 0)] * 2
+    call = Addresses(0, 0, 0, 4, 0, torch.float32, *weights, 0, 0, NO_ROUTING, NO_EXTRAS)
+    (_, (_, order, _)), _, (_, (problem, *_)), (_, (total, *_)) = plan.steps(call)
+    return order, problem, total
 
 
 class Grid(Cluster):
-    """`bands` gives each band's count of tiles."""
+    """For experts with these `rows`."""
 
-    def __init__(self, bands, blocks, random):
-        self.bands, self.random, self.reporters = bands, random, blocks * WARPS
+    def __init__(self, spec, rows, hidden, band, blocks, random):
+        order, self.problem, self.total = planned(spec, rows, hidden, band, blocks)
+        self.random, self.each = random, spec.math_groups * WARPGROUP // WARP
         self.in_flight, self.finished, self.warps, self.ended = [], [], [], 0
-        self.counts, self.written, self.done = [0] * len(bands), [0] * len(bands), 0
-        taken = [[] for _ in range(blocks)]
-        for band, tiles in enumerate(bands):
-            for _ in range(tiles):
-                random.choice(taken).append(band)
+        self.unwritten, self.running = [], blocks * self.each
+        self.counts = {order.counters + line * LINE: 0 for line in range(order.lines)}
+        taken, width = [[] for _ in range(blocks)], 1 << self.problem.band_shift
+        for first in range(0, hidden, width):
+            n = min(width, hidden - first)
+            for count in rows:
+                for item in range(tiles.items(spec, count, n)):
+                    column = first + tiles.place(spec, count, n, item, 0).column
+                    random.choice(taken).append(column)
+                    self.unwritten += [column] * self.each
         card = SimpleNamespace(running=0)
-        for tiles in taken:
-            for _ in range(WARPS):
-                self.start(card, self.math(tiles))
-        for band in range(len(bands)):
+        for columns in taken:
+            for _ in range(self.each):
+                self.start(card, self.math(columns))
+        self.bands = ceil_div(self.total.vectors, self.total.band)
+        for band in range(self.bands):
             self.start(card, self.add_up(band))
 
-    def math(self, tiles):
+    def math(self, columns):
         passed, own = 0, SimpleNamespace(stores=0)
 
-        def land(band):
-            self.written[band] += 1
+        def land(column):
+            self.unwritten.remove(column)
             own.stores -= 1
 
-        for band in tiles:
+        for column in columns:
+            band = column >> self.problem.band_shift
             yield from self.report(own, passed, band)
             passed, own.stores = band, own.stores + 1
-            self.in_flight.append(lambda band=band: land(band))
+            self.in_flight.append(lambda column=column: land(column))
             yield
-        yield from self.report(own, passed, len(self.bands) - 1)
+        yield from self.report(own, passed, self.problem.n - 1 >> self.problem.band_shift)
         yield lambda: own.stores == 0  # the kernel's end
-        self.done += 1
+        self.running -= 1
 
     def report(self, own, passed, band):
         if band > passed:
             yield self.fence(own)
             for done in self.left_behind(passed, band):
-                self.counts[done] += 1
+                self.counts[self.problem.progress + done * LINE] += 1
 
     def fence(self, own):
         return lambda: own.stores == 0
@@ -58,8 +90,11 @@ class Grid(Cluster):
         return range(passed, band)
 
     def add_up(self, band):
-        last = band == len(self.bands) - 1
-        yield lambda: (self.done if last else self.counts[band]) >= self.reporters
-        if self.written[band] != WARPS * self.bands[band]:
+        total = self.total
+        if band == self.bands - 1:
+            yield lambda: not self.running
+        else:
+            yield lambda: self.counts[total.progress + band * LINE] >= total.warps
+        if any(column // VECTOR // total.band == band for column in self.unwritten):
             raise Violation("a band was summed before it was written")
         self.finished.append(band)

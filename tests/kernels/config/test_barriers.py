@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from moefp8.kernels.config import tiles
 from moefp8.kernels.config.blackwell_spec import BlackwellSpec
-from moefp8.kernels.config.mxfp4_spec import MXFP4Spec
 from moefp8.kernels.config.spec import GemmSpec, PortableSpec
 
 
@@ -40,7 +39,13 @@ def simulate(model, spec, sizes, n, steps, seed):
         max_stages=st.integers(2, 4),
     )
     | st.builds(PortableSpec, st.just(64), st.sampled_from([128, 256]), gather=st.booleans())
-    | st.builds(MXFP4Spec, st.sampled_from([8, 128]), st.just(256), gather=st.booleans()),
+    | st.builds(
+        GemmSpec,
+        st.sampled_from([8, 128]),
+        st.just(256),
+        gather=st.booleans(),
+        weights=st.just("mxfp4"),
+    ),
     sizes=st.lists(st.integers(0, 300), max_size=3),
     n=st.integers(1, 600),
     steps=st.integers(1, 6),

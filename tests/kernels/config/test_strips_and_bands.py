@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strip_model import StripBlock
 
+from moefp8.kernels.tuning import band_choice
+
 SEEDS = st.integers(0, 2**32)
 
 
@@ -18,12 +20,18 @@ def test_a_strip_kernels_protocol_is_sound(stages, count, units, seed):
     assert StripBlock(stages, count, units, random.Random(seed)).run() == list(range(count))
 
 
-@settings(max_examples=100, deadline=None)
+@settings(max_examples=50, deadline=None)
 @given(
-    bands=st.lists(st.integers(0, 6), min_size=1, max_size=6), blocks=st.integers(1, 5), seed=SEEDS
+    spec=st.sampled_from(band_choice.TILES),
+    rows=st.lists(st.integers(0, 70), min_size=1, max_size=3).filter(any),
+    hidden=st.integers(1, 20).map(lambda lines: 64 * lines),
+    band=st.sampled_from([256, 512]),
+    blocks=st.integers(1, 3),
+    seed=SEEDS,
 )
-def test_the_sum_finds_every_band_whole(bands, blocks, seed):
-    assert sorted(Grid(bands, blocks, random.Random(seed)).run()) == list(range(len(bands)))
+def test_the_sum_finds_every_band_whole(spec, rows, hidden, band, blocks, seed):
+    summed = Grid(spec, rows, hidden, band, blocks, random.Random(seed)).run()
+    assert sorted(summed) == list(range(-(-hidden // band)))
 
 
 class DoesNotWaitForEmpty(StripBlock):
@@ -72,4 +80,4 @@ class ReportsOnlyItsOwnBands(Grid):
 def test_the_model_finds_a_broken_report(model, symptom):
     with pytest.raises(Violation, match=symptom):
         for seed in range(100):
-            model([2, 1, 3, 2], 3, random.Random(seed)).run()
+            model(band_choice.LOW_WIDE, [5, 40], 1024, 256, 3, random.Random(seed)).run()

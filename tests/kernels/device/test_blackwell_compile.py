@@ -61,7 +61,7 @@ def test_the_kernel_compiles_cleanly(spec, arch, tmp_path):
     assert allocated == freed == spec.tensor_columns and allocated in (32, 64, 128, 256, 512)
     # Over half, so that two such blocks never compete for one multiprocessor's tensor memory.
     assert SHARED_BYTES // 2 < spec.shared_bytes <= SHARED_BYTES
-    assert spec.operand_bytes % 1024 == 0 and spec.shared_bytes % 16 == 0
+    assert spec.operands.end % 1024 == 0 and spec.shared_bytes % 16 == 0
 
 
 @pytest.mark.parametrize("spec", stand_in.SPECS[2:5:2], ids=["alone", "collective"])

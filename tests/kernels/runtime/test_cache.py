@@ -21,6 +21,7 @@ from packaging.version import Version
 
 from moefp8 import kernels
 from moefp8.kernels.config.spec import ACTIVATIONS, CombineSpec, CountSpec, GemmSpec, StripSpec
+from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.runtime import cache, toolchain
 from moefp8.kernels.runtime.toolchain import Compiler
 from moefp8.kernels.tuning import catalogue, heuristics, strip_choice
@@ -230,12 +231,14 @@ def test_precompile_refuses_a_loop_that_the_architecture_lacks():
     inter=st.integers(1, 16384) | st.integers(1, 64).map(lambda blocks: 128 * blocks),
     sms=st.sampled_from([24, 78, 114, 132, 170]),
     loop=st.sampled_from(["hopper", "portable", "blackwell"]),
-    form=st.builds(Form, st.sampled_from(ACTIVATIONS), st.just("nothing"), st.booleans()),
+    form=st.builds(
+        Form, st.sampled_from(ACTIVATIONS), st.just("nothing"), st.sampled_from([*STAGINGS])
+    ),
 )
 def test_no_token_count_needs_a_kernel_that_precompile_left_out(
     tokens, top_k, experts, hidden, inter, sms, loop, form
 ):
-    form = form._replace(packed=form.packed and loop == "hopper")
+    form = form if loop == "hopper" else form._replace(weights="fp8")
     listed = catalogue.form_specs(form, inter, torch.bfloat16, loop)
     for choice in heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms, loop, form):
         assert choice.spec in listed and choice.blocks % choice.spec.cluster == 0

@@ -10,11 +10,21 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.config.arguments import FLOAT32, Matrix, Problem
-from moefp8.kernels.config.spec import MMA_ROWS, SLAB_BYTES, SLABS, WARP, WARPGROUP, WIDE, GemmSpec
+from moefp8.kernels.config.spec import (
+    BOARD_BYTES,
+    MMA_ROWS,
+    SLAB_BYTES,
+    SLABS,
+    WARP,
+    WARPGROUP,
+    WIDE,
+    GemmSpec,
+)
+from moefp8.kernels.config.staging import dealt
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.loaders import group_of
 from moefp8.kernels.device.gemm.pipeline import Tile
-from moefp8.kernels.device.isa import activation, e2m1, mma, numerics, ptx
+from moefp8.kernels.device.isa import activation, mma, numerics, ptx
 from moefp8.kernels.device.isa.numerics import SIZE, across_lanes, larger, largest_magnitude
 
 SLAB_ROWS = 16
@@ -59,7 +69,7 @@ def wide_store(
     batch = min(count, SLABS)
     rows = tile.rows - part.row
     row, group = tile.row + part.row, group_of(problem, tile)
-    slabs = pipeline.epilogue_memory(spec) + part.warp * SLABS * SLAB_BYTES
+    slabs = pipeline.buffers(spec).slabs + part.warp * SLABS * SLAB_BYTES
     if rows > 0:
         for first in cutlass.range_constexpr(0, count, batch):
             cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -163,7 +173,7 @@ def _add_bias(spec: GemmSpec, out: Output, tile: Tile, part: Part, registers: li
                 values[i] = numerics.plus(values[i], own[i // 2 % 2])
         return
     # A thread has many columns, so the warp first brings each once, into its idle slab.
-    slab = pipeline.epilogue_memory(spec) + part.warp * SLAB_BYTES
+    slab = pipeline.buffers(spec).slabs + part.warp * SLAB_BYTES
     places = [
         (half, c + lane) for half in range(len(registers)) for c in range(0, SCALE_BLOCK, WARP)
     ]
@@ -195,16 +205,16 @@ def wide_activation(
     out = _experts_own(spec, out, tile)
     own_rows = [[v for i, v in enumerate(h) if i // 2 % 2 == r] for r in range(2)]
     magnitudes = [across_lanes(largest_magnitude(row), larger, 1, 2) for row in own_rows]
-    memory = pipeline.epilogue_memory(spec)
+    buffers = pipeline.buffers(spec)
     if len(h) == half:  # the other warpgroup has the other pass
-        board = memory + MATH_WARPS * SLAB_BYTES + lane // 4 * 8
-        ptx.store(board + part.warp * 64, *magnitudes, where=lane % 4 == 0)
+        board = buffers.board + lane // 4 * 8
+        ptx.store(board + part.warp * BOARD_BYTES, *magnitudes, where=lane % 4 == 0)
         _sync_math_warps()
-        others = ptx.load(board + (part.warp ^ 4) * 64, Float32, 2)
+        others = ptx.load(board + (part.warp ^ 4) * BOARD_BYTES, Float32, 2)
         magnitudes = [larger(*pair) for pair in zip(magnitudes, others, strict=True)]
         _sync_math_warps()
 
-    slab = memory + part.warp * SLAB_BYTES
+    slab = buffers.slabs + part.warp * SLAB_BYTES
     for r, row_values in enumerate(own_rows):
         row = lane // 4 + 8 * r
         scale, inverse = numerics.scale_and_inverse(magnitudes[r])
@@ -274,14 +284,14 @@ def swapped_activation(
     )
     out = _experts_own(spec, out, tile)
     tokens = 2 * half
-    board = pipeline.epilogue_memory(spec)
+    board = pipeline.buffers(spec).board
     for i, row in _own_tokens(part, tokens):
         magnitude = across_lanes(largest_magnitude([h[i], h[i + 2]]), larger, 4, 8, 16)
         ptx.store(board + (row * MATH_WARPS + warp) * 4, magnitude, where=lane < 4)
     _sync_math_warps()
     channel, further = warp * 16 + lane // 4, 8
-    if spec.packed:
-        channel, further = e2m1.dealt(channel), e2m1.dealt(further)
+    if spec.expands:
+        channel, further = dealt(channel), dealt(further)
     start = out.matrix.address + tile.column + channel
     inverses = []
     for first in range(0, tokens, WARP):  # each warp works every scale out, a lane to a token

@@ -6,12 +6,12 @@ import cutlass
 from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map as tma
 
-from moefp8.core.constants import MX_GROUP
 from moefp8.kernels.config.arguments import MASKED, Matrix, Problem
 from moefp8.kernels.config.spec import REGISTERS, WARP, WARPGROUP, WIDE, GemmSpec
+from moefp8.kernels.config.staging import ROW_BYTES, STEP
+from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import (
     mainloop,
-    mxfp4,
     pipeline,
     scheduler,
     token_loader,
@@ -19,7 +19,7 @@ from moefp8.kernels.device.gemm import (
 )
 from moefp8.kernels.device.gemm.epilogues import SLAB_ROWS, SLAB_WIDTH, Output
 from moefp8.kernels.device.gemm.loaders import token_width
-from moefp8.kernels.device.isa import e2m1, ptx
+from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.maps import tensor_map
 from moefp8.kernels.device.isa.numerics import SIZE
 
@@ -38,18 +38,19 @@ def gemm(
     bias: Any,
     a_map: Map,
     b_map: Map,
-    slab_map: Map,
-    row_map: Map,
+    third_map: Map,
+    fourth_map: Map,
 ) -> None:
-    """MXFP4 stores no slabs, and has the map of its scales in the place of `slab_map`."""
-    maps = ptx.map_address(a_map), ptx.map_address(b_map), ptx.map_address(slab_map)
+    """See `tensor_maps`."""
+    maps = tuple(map(ptx.map_address, (a_map, b_map, third_map, fourth_map)))
     if cute.arch.warp_idx() == 1:
         ptx.prefetch_map(maps[1])
         ptx.prefetch_map(maps[0])
-        if cutlass.const_expr(spec.packed):
-            ptx.prefetch_map(maps[2])
-            e2m1.write_tables(mxfp4.tables(spec))
-    output = Output(out, maps[2], ptx.map_address(row_map), curve, bias, problem.n)
+        for i in cutlass.range_constexpr(len(spec.staging.planes)):
+            ptx.prefetch_map(maps[2 + i])
+        if cutlass.const_expr(spec.buffers.end > spec.buffers.tables):
+            formats.module_of(spec.weights).write_tables(pipeline.buffers(spec).tables)
+    output = Output(out, maps[2], maps[3], curve, bias, problem.n)
     _take_roles(spec, problem, a, b, output, maps)
 
 
@@ -117,17 +118,21 @@ def _sync_cluster(spec: GemmSpec) -> None:
 
 
 def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[Any]:
-    """For a, b, a slab of the result and a row of it. One that goes unused repeats b's."""
+    """For a and b, and then for b's planes, or for a slab of a wide tile's result and a row of it.
+
+    One that goes unused repeats b's.
+    """
     groups = select_(problem.layout == MASKED, problem.experts, Int32(1))
     box = weight_loader.weight_box(spec)
-    shape = [problem.k // 2 if spec.packed else problem.k, problem.n, box[2], problem.experts]
+    shape = [problem.k // (STEP // box[0]), problem.n, box[2], problem.experts]
     strides = [b.row_stride, b.row_stride * problem.n, b.group_stride]
-    maps = [tensor_map(b.address, 1, shape, strides, box, swizzle=not spec.packed)] * 4
-    if spec.packed:  # the scales are column-major
-        shape = [problem.n, box[2], problem.k // MX_GROUP, problem.experts]
-        strides = [Int64(problem.n), b.scale_block_stride, b.scale_group_stride]
-        maps[2] = tensor_map(
-            b.scales, 1, shape, strides, weight_loader.scale_box(spec), swizzle=False, promotion=128
+    maps = [tensor_map(b.address, 1, shape, strides, box, swizzle=box[0] == ROW_BYTES)] * 4
+    for i, plane in enumerate(spec.staging.planes):
+        shape = [problem.n, box[2], problem.k // (STEP // plane.entries), problem.experts]
+        strides = [Int64(problem.n) * plane.size, b.scale_block_stride, b.scale_group_stride]
+        own = weight_loader.plane_box(spec, plane)
+        maps[2 + i] = tensor_map(
+            b.scales, plane.size, shape, strides, own, swizzle=False, promotion=128
         )
     if not spec.gather:
         shape, strides = (

@@ -9,10 +9,11 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute, select_
 
-from moefp8.core.constants import SCALE_BLOCK, ceil_div, round_up
+from moefp8.core.constants import ceil_div, round_up
 from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.config.protocol import LOOKAHEAD
 from moefp8.kernels.config.spec import GemmSpec
+from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.device.gemm.pipeline import Tile
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.mma import CHUNK, CHUNKS, swizzled
@@ -20,12 +21,12 @@ from moefp8.kernels.device.isa.mma import CHUNK, CHUNKS, swizzled
 
 def steps(spec: GemmSpec, problem: Any) -> Int32:
     """Stages in one tile."""
-    return ceil_div(problem.k, SCALE_BLOCK * spec.depth)
+    return ceil_div(problem.k, STEP * spec.depth)
 
 
 def token_width(spec: GemmSpec, problem: Any) -> Int32:
     """The bytes of a token's row. Dealt channels fill whole blocks."""
-    return round_up(problem.k, SCALE_BLOCK) if spec.packed else problem.k
+    return round_up(problem.k, STEP) if spec.expands else problem.k
 
 
 def when_to_ask(count: Int32) -> Int32:
@@ -35,7 +36,7 @@ def when_to_ask(count: Int32) -> Int32:
 
 
 def within_k(spec: GemmSpec, problem: Any, step: Int32, d: Any) -> Any:
-    return spec.depth == 1 or (step * spec.depth + d) * SCALE_BLOCK < problem.k
+    return spec.depth == 1 or (step * spec.depth + d) * STEP < problem.k
 
 
 def group_of(problem: Any, tile: Tile) -> Int32:
@@ -77,9 +78,9 @@ def copy_box(
     """`load_box` without TMA. Beyond the `real` (rows, bytes) it gives zeros, and reads nothing."""
     row, chunk, at_once = thread // CHUNKS, thread % CHUNKS, threads // CHUNKS
     source += row * stride + chunk * CHUNK
-    if (real[0] >= rows) & (real[1] >= SCALE_BLOCK):
+    if (real[0] >= rows) & (real[1] >= ROW_BYTES):
         for first in cutlass.range_constexpr(0, rows, at_once):
-            place = target + swizzled(row + first % 8, chunk) + first // 8 * 8 * SCALE_BLOCK
+            place = target + swizzled(row + first % 8, chunk) + first // 8 * 8 * ROW_BYTES
             ptx.copy_chunk(place, source)
             source = ptx.stepped(source, at_once * stride)
     else:

@@ -14,10 +14,10 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.config.arguments import Problem
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
-from moefp8.kernels.device.gemm import bands, epilogues, mxfp4, pipeline, portable
+from moefp8.kernels.config.staging import ROW_BYTES
+from moefp8.kernels.device.gemm import bands, epilogues, expanded_fp8, pipeline, portable
 from moefp8.kernels.device.gemm.epilogues import Output, Part
 from moefp8.kernels.device.gemm.loaders import steps
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
@@ -26,7 +26,7 @@ from moefp8.kernels.device.isa.activation import values_of
 from moefp8.kernels.device.isa.numerics import fma, times
 
 PASS = 128  # weight rows in one pass of a wide tile: a wider scratch would not fit the registers
-ROW = SCALE_BLOCK // 16  # one operand row, in a descriptor's units
+ROW = ROW_BYTES // 16  # one operand row, in a descriptor's units
 
 
 @cute.jit
@@ -115,8 +115,8 @@ def _first_stage(spec: GemmSpec, part: Part) -> Stage:
 
 
 def _moved(spec: GemmSpec, first: Stage, index: Int32) -> Stage:
-    descriptors = (d + index * (spec.operand_bytes // 16) for d in first[:2])
-    return Stage(*descriptors, *(address + index * spec.note_bytes for address in first[2:]))
+    descriptors = (d + index * (spec.operands.end // 16) for d in first[:2])
+    return Stage(*descriptors, *(address + index * spec.notes.end for address in first[2:]))
 
 
 def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, phase: Int32) -> None:
@@ -181,18 +181,18 @@ def _swapped_steps(
 ) -> tuple[Int32, Int32]:
     """With products of this many tokens, or of more if the tile has more."""
     if width == spec.group_tokens or tile.rows <= width:
-        tops = mxfp4.first_tops(spec) if cutlass.const_expr(spec.packed) else None
+        tops = expanded_fp8.first_tops(spec) if cutlass.const_expr(spec.expands) else None
         for _step in cutlass.range(steps(spec, problem), unroll=1):
             stage = pipeline.stage(spec, index)
             if cutlass.const_expr(spec.loop == "portable"):
                 portable.step(spec, accumulator, part, stage, phase, tile.rows)
-            elif cutlass.const_expr(spec.packed):
-                mxfp4.step(spec, accumulator, tops, part, stage, phase, width)
+            elif cutlass.const_expr(spec.expands):
+                expanded_fp8.step(spec, accumulator, tops, part, stage, phase, width)
             else:
                 _swapped_step(spec, accumulator, part, stage, phase, width)
             index, phase = pipeline.advance(spec, index, phase)
-        if cutlass.const_expr(spec.packed):
-            mxfp4.finish(spec, accumulator, tops, width)
+        if cutlass.const_expr(spec.expands):
+            expanded_fp8.finish(spec, accumulator, tops, width)
     elif cutlass.const_expr(width < spec.group_tokens):
         wider = width + spec.run
         index, phase = _swapped_steps(spec, problem, accumulator, tile, part, index, phase, wider)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, cute, select_
 
-from moefp8.core.constants import SCALE_BLOCK
+from moefp8.kernels.config.offsets import POST, Buffers
 from moefp8.kernels.config.protocol import arrivals
 from moefp8.kernels.config.spec import GemmSpec
 from moefp8.kernels.device.isa import ptx
@@ -36,7 +36,10 @@ def read_tile(address: Int32) -> Tile:
 
 
 class Stage(NamedTuple):
-    """Addresses. Operands are [depth, rows, 128] and swizzled; scales are [depth, rows or 2]."""
+    """Addresses. Operands are [depth, rows, 128], and scales [depth, rows or 2].
+
+    Rows of 128 bytes are swizzled.
+    """
 
     weights: Int32
     tokens: Int32
@@ -55,22 +58,25 @@ class Mailbox(NamedTuple):
     empty: Int32
 
 
-def epilogue_memory(spec: GemmSpec) -> Int32:
-    return ptx.shared_memory() + spec.stages * spec.operand_bytes
+def buffers(spec: GemmSpec) -> Buffers:
+    """Addresses."""
+    start = ptx.shared_memory() + spec.stages * spec.operands.end
+    return Buffers(*(start + offset for offset in spec.buffers))
 
 
 def stage(spec: GemmSpec, index: Any) -> Stage:
-    weights = ptx.shared_memory() + index * spec.operand_bytes
-    notes = epilogue_memory(spec) + spec.epilogue_bytes + index * spec.note_bytes
-    end = notes + spec.note_bytes
-    tokens = weights + spec.depth * spec.tile_n * spec.weight_row_bytes
-    weight_scales = notes + spec.depth * spec.tile_m * 4
-    return Stage(weights, tokens, notes, weight_scales, end - 32, end - 16, end - 8)
+    operands = ptx.shared_memory() + index * spec.operands.end
+    notes = buffers(spec).end + index * spec.notes.end
+    return Stage(
+        *(operands + offset for offset in spec.operands[:2]),
+        *(notes + offset for offset in spec.notes[:2]),
+        *(notes + spec.notes.post + offset for offset in POST[:3]),
+    )
 
 
-def scale_bytes(spec: GemmSpec, own: Stage) -> Int32:
-    """Those of MXFP4 weights, whose rows have 64 bytes and are not swizzled."""
-    return own.tokens + spec.depth * spec.tile_m * SCALE_BLOCK
+def plane(spec: GemmSpec, own: Stage, index: int) -> Int32:
+    """For each box of rows, it holds [entries, rows]."""
+    return own.tokens + (spec.operands.planes - spec.operands.tokens) + spec.plane_bytes(index)
 
 
 def weight_scale(spec: GemmSpec, read: Stage, first_pass: Int32, d: int, p: int) -> Float32:
@@ -80,8 +86,8 @@ def weight_scale(spec: GemmSpec, read: Stage, first_pass: Int32, d: int, p: int)
 
 
 def mailbox(spec: GemmSpec) -> Mailbox:
-    end = ptx.shared_memory() + spec.shared_bytes
-    return Mailbox(end - 32, end - 16, end - 8)
+    start = ptx.shared_memory() + spec.shared_bytes - POST.end
+    return Mailbox(*(start + offset for offset in POST[:3]))
 
 
 def initialise(spec: GemmSpec) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
+from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.epilogues import Part
 from moefp8.kernels.device.gemm.pipeline import Stage
@@ -41,7 +41,7 @@ def _run(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, d: int, fir
     passes = cute.size(accumulator) // size
     weight_row = d * spec.tile_n + part.first_pass * MMA_ROWS + part.warp % 4 * 16
     token_row = d * spec.tile_m + part.row + first
-    operands = stage.weights + weight_row * SCALE_BLOCK, stage.tokens + token_row * SCALE_BLOCK
+    operands = stage.weights + weight_row * ROW_BYTES, stage.tokens + token_row * ROW_BYTES
     # Where FP8 is emulated, the assembler widens all the operands in sight at once, and spills.
     unroll = 1 if spec.depth * passes * spec.group_tokens > RUN else 4
     products = _products(*operands, passes, run, unroll)
@@ -67,15 +67,15 @@ def _products(
     tokens += swizzled((lane % 8 + lane // 16 * 8) % n, lane // 8 % 2)
     values = cute.make_rmem_tensor(passes * n // 2, Float32)
     values.fill(0.0)
-    for k in cutlass.range(0, SCALE_BLOCK, mma.MMA_DEPTH, unroll=unroll):
+    for k in cutlass.range(0, STEP, mma.MMA_DEPTH, unroll=unroll):
         _add_products(values, weights ^ k, tokens ^ k, n)
     return values
 
 
 def _add_products(values: Any, weights: Int32, tokens: Int32, n: int) -> None:
-    b = [w for row in range(0, n, 16) for w in mma.load_matrices(tokens, row * SCALE_BLOCK)]
+    b = [w for row in range(0, n, 16) for w in mma.load_matrices(tokens, row * ROW_BYTES)]
     for p, first in enumerate(range(0, cute.size(values), n // 2)):
-        a = mma.load_matrices(weights, p * MMA_ROWS * SCALE_BLOCK)
+        a = mma.load_matrices(weights, p * MMA_ROWS * ROW_BYTES)
         for j in range(n // 8):
             places = range(first + 4 * j, first + 4 * j + 4)
             sums = mma.multiply_add(a, b[2 * j : 2 * j + 2], [values[i] for i in places])

@@ -5,10 +5,11 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute, select_
 
-from moefp8.core.constants import SCALE_BLOCK, ceil_div
+from moefp8.core.constants import ceil_div
 from moefp8.kernels.config.arguments import Matrix, Problem
 from moefp8.kernels.config.protocol import TOKEN_WARPS, tokens_by_tma
 from moefp8.kernels.config.spec import MMA_ROWS, WARP, GemmSpec
+from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.config.tiles import SHARED_ACTIVATIONS
 from moefp8.kernels.device.gemm import pipeline, scheduler
 from moefp8.kernels.device.gemm.loaders import (
@@ -29,7 +30,7 @@ TOKEN_THREADS = TOKEN_WARPS * WARP
 
 def token_box(spec: GemmSpec) -> tuple[int, ...]:
     """In [K, row, group]."""
-    return SCALE_BLOCK, min(spec.held_tokens, MMA_ROWS), 1
+    return ROW_BYTES, min(spec.held_tokens, MMA_ROWS), 1
 
 
 @cute.jit
@@ -85,12 +86,12 @@ def _load_token_boxes(
         first = tile.row + cute.arch.block_idx_in_cluster() * spec.held_tokens
         tile = Tile(tile.expert, first, tile.column, Int32(spec.held_tokens), tile.shared)
     needed = ceil_div(tile.rows, box_rows)
-    ptx.arrive_expecting(stage.full, needed * spec.depth * box_rows * SCALE_BLOCK)
+    ptx.arrive_expecting(stage.full, needed * spec.depth * box_rows * ROW_BYTES)
     for i in cutlass.range_constexpr(spec.depth * boxes):
         if i % boxes < needed:
-            k = (step * spec.depth + i // boxes) * SCALE_BLOCK
+            k = (step * spec.depth + i // boxes) * STEP
             at = (k, tile.row + i % boxes * box_rows, group_of(problem, tile))
-            target = stage.tokens + i * box_rows * SCALE_BLOCK
+            target = stage.tokens + i * box_rows * ROW_BYTES
             shared = tile.shared == SHARED_ACTIVATIONS
             policy = Int64(ptx.EVICT_NORMAL)
             load_box(spec, target, stage.full, a_map, at, policy, shared, step + i)
@@ -102,8 +103,8 @@ def _copy_tokens(
     """The arrival that follows the scales' copies covers these too."""
     first = a.address + group_of(problem, tile) * a.group_stride + tile.row * a.row_stride
     for d in range(spec.depth):
-        k = (step * spec.depth + d) * SCALE_BLOCK
-        target, real = stage.tokens + d * spec.tile_m * SCALE_BLOCK, (tile.rows, problem.k - k)
+        k = (step * spec.depth + d) * STEP
+        target, real = stage.tokens + d * spec.tile_m * ROW_BYTES, (tile.rows, problem.k - k)
         copy_box(target, first + k, a.row_stride, spec.tile_m, real, thread, TOKEN_THREADS)
 
 
@@ -173,14 +174,12 @@ def _gather(
     stride = TOKEN_THREADS // CHUNKS
     per_box = token_box(spec)[1] // stride
     for d in cutlass.range_constexpr(spec.depth):
-        k = (step * spec.depth + d) * SCALE_BLOCK + chunk * CHUNK
+        k = (step * spec.depth + d) * STEP + chunk * CHUNK
         rows_left = select_(k < token_width(spec, problem), tile.rows - row, Int32(0))
-        target = stage.tokens + (d * spec.tile_m + row) * SCALE_BLOCK + (chunk ^ row) * CHUNK
+        target = stage.tokens + (d * spec.tile_m + row) * ROW_BYTES + (chunk ^ row) * CHUNK
         column = a.address + k
         for first in cutlass.range_constexpr(0, len(offsets), per_box):
             if first * stride < tile.rows:
                 for i in cutlass.range_constexpr(first, first + per_box):
                     source = ptx.offset(column, offsets[i])
-                    ptx.copy(
-                        target + i * stride * SCALE_BLOCK, source, CHUNK, i * stride < rows_left
-                    )
+                    ptx.copy(target + i * stride * ROW_BYTES, source, CHUNK, i * stride < rows_left)

@@ -7,9 +7,9 @@ from cutlass import Constexpr, Int32, Int64, Uint32, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.kernels.config.arguments import Matrix, Problem
-from moefp8.kernels.config.mxfp4_spec import GROUPS
 from moefp8.kernels.config.protocol import weight_copy_lanes, weight_scale_lanes
-from moefp8.kernels.config.spec import MMA_ROWS, WARP, GemmSpec
+from moefp8.kernels.config.spec import BOX_ROWS, MMA_ROWS, WARP, GemmSpec
+from moefp8.kernels.config.staging import ROW_BYTES, Plane
 from moefp8.kernels.config.tiles import SHARED_WEIGHTS
 from moefp8.kernels.device.gemm import pipeline, scheduler
 from moefp8.kernels.device.gemm.loaders import copy_box, load_box, steps, when_to_ask, within_k
@@ -21,12 +21,12 @@ def weight_box(spec: GemmSpec) -> tuple[int, ...]:
     """In [K, row, gate or up, expert]. A gated box is 64 gate rows and then their 64 up rows."""
     if spec.gated:
         return spec.weight_row_bytes, MMA_ROWS, 2, 1
-    return spec.weight_row_bytes, min(spec.tile_n, SCALE_BLOCK), 1, 1
+    return spec.weight_row_bytes, min(spec.tile_n, BOX_ROWS), 1, 1
 
 
-def scale_box(spec: GemmSpec) -> tuple[int, ...]:
-    """Of MXFP4's scale bytes, for a box of weights: [row, gate or up, group, expert]."""
-    return *weight_box(spec)[1:3], GROUPS * spec.depth, 1
+def plane_box(spec: GemmSpec, plane: Plane) -> tuple[int, ...]:
+    """For a box of weights: [row, gate or up, entry, expert]."""
+    return *weight_box(spec)[1:3], plane.entries * spec.depth, 1
 
 
 @cute.jit
@@ -53,7 +53,7 @@ def prefetch_first_tile(spec: GemmSpec, problem: Any, b: Any, thread: Int32) -> 
     The previous kernel may still write the weights. That is safe, because L2 sees its writes.
     """
     row = cute.arch.block_idx()[0] * spec.tile_n + (thread & (spec.tile_n - 1))
-    k = Int32(Uint32(thread) // spec.tile_n) * SCALE_BLOCK
+    k = Int32(Uint32(thread) // spec.tile_n) * ROW_BYTES
     exists = scheduler.is_one_row(spec, problem) & (row < problem.n) & (k < problem.k)
     ptx.prefetch_line(b.address + row * b.row_stride + k, exists)
 
@@ -83,18 +83,21 @@ def _load_weight_boxes(
     spec: GemmSpec, maps: tuple, tile: Tile, stage: Stage, step: Int32, policy: Int64
 ) -> None:
     boxes = _weight_boxes(spec, tile, step)
-    size, scale_size = (spec.depth * spec.tile_n * row for row in (spec.weight_row_bytes, GROUPS))
+    size = spec.operands.tokens
     ptx.store(stage.tile, *pipeline.words(tile), where=step == 0)
-    ptx.arrive_expecting(stage.full, size + scale_size * spec.packed)
+    ptx.arrive_expecting(stage.full, size + spec.plane_bytes())
     for i, at in enumerate(boxes):
         target, shared = stage.weights + i * (size // len(boxes)), tile.shared == SHARED_WEIGHTS
         load_box(spec, target, stage.full, maps[0], at, policy, shared, step + i)
     across = len(boxes) // spec.depth
-    for i, (_, row, half, expert) in enumerate(boxes[: across * spec.packed]):
-        target = pipeline.scale_bytes(spec, stage) + i * (scale_size // across)
-        at = row, half, step * (GROUPS * spec.depth), expert
-        # Under a policy of their own, they would fill L2, and push weights out before their use.
-        ptx.tma_load(target, stage.full, maps[1], at, policy, both=False)
+    for index, plane in enumerate(spec.staging.planes):
+        entries = plane.entries * spec.depth
+        for i, (_, row, half, expert) in enumerate(boxes[:across]):
+            target = pipeline.plane(spec, stage, index)
+            target += i * (entries * plane.size * spec.tile_n // across)
+            # Under a policy of their own, they would fill L2, and push out weights not yet used.
+            at = row, half, step * entries, expert
+            ptx.tma_load(target, stage.full, maps[1 + index], at, policy, both=False)
 
 
 def _copy_weights(
@@ -107,14 +110,14 @@ def _copy_weights(
         for half in range(halves):
             source = b.address + expert * b.group_stride + k
             source += (Int64(row) + half * problem.n) * b.row_stride
-            target = stage.weights + (i * halves + half) * rows * SCALE_BLOCK
+            target = stage.weights + (i * halves + half) * rows * ROW_BYTES
             real = problem.n - row, problem.k - k
             copy_box(target, source, b.row_stride, rows, real, lane, WARP)
 
 
 @cute.jit
 def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, maps: tuple) -> None:
-    """`maps` are the tensor maps of the weights and, in MXFP4, of their scales."""
+    """`maps` are the tensor maps of the codes, and of each plane."""
     lane = cute.arch.lane_idx()
     copies_scale, copies = lane < weight_scale_lanes(spec), lane < weight_copy_lanes(spec)
     policy = select_(problem.streamed != 0, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL))
@@ -136,7 +139,7 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, maps: t
             else:
                 with cute.arch.elect_one():
                     _load_weight_boxes(spec, maps, tile, stage, step, policy)
-            if cutlass.const_expr(not spec.packed):
+            if cutlass.const_expr(not spec.staging.planes):
                 real = has_row & within_k(spec, problem, step, lane // 2)
                 ptx.copy(stage.weight_scales + lane * 4, scales, 4, real, where=copies_scale)
                 scales = ptx.stepped(scales, spec.depth * b.scale_block_stride)

@@ -5,18 +5,18 @@ from typing import Any
 
 from cutlass import Float32, Int32
 
-from moefp8.core.constants import SCALE_BLOCK
+from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.device.isa.ptx import asm, registers
 
 CHUNK = 16  # bytes that one thread copies at a time; also the unit of the swizzle
-CHUNKS = SCALE_BLOCK // CHUNK
+CHUNKS = ROW_BYTES // CHUNK
 MMA_DEPTH = 32  # FP8 values along K in one instruction
 _SWIZZLED_ROWS = 0x40000040  # a descriptor's high word: 128-byte swizzle, 1024 bytes to 8 rows
 
 
 def swizzled(row: Any, chunk: Any) -> Int32:
     """Where a chunk lies in rows of 128 bytes that TMA writes or reads."""
-    return row * SCALE_BLOCK + (chunk ^ (row & 7)) * CHUNK
+    return row * ROW_BYTES + (chunk ^ (row & 7)) * CHUNK
 
 
 def load_matrices(address: Int32, skip: int) -> list[Int32]:
@@ -47,7 +47,7 @@ def start_products(
     size = n // 2
     total = size * len(pairs)
     lines = ["{ .reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
-    for step in range(128 // MMA_DEPTH):
+    for step in range(STEP // MMA_DEPTH):
         for i in range(len(pairs)):
             for side, name in enumerate("ab"):
                 lines.append(f"add.s32 low, ${total + 2 * i + side}, {step * MMA_DEPTH // 16};")
@@ -65,7 +65,7 @@ def start_product_of(words: Sequence[Int32], tokens: Int32, n: int) -> list[Floa
     """`start_products` for one product, whose [64, 128] operand is in 16 words of each thread."""
     size = n // 2
     lines = ["{ .reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
-    for step in range(128 // MMA_DEPTH):
+    for step in range(STEP // MMA_DEPTH):
         lines.append(f"add.s32 low, ${size}, {step * MMA_DEPTH // 16};")
         lines.append(f"mov.b64 b, {{low, {_SWIZZLED_ROWS}}};")
         lines.append(

@@ -11,6 +11,8 @@ from moefp8.kernels.config.spec import VECTOR, WARP
 from moefp8.kernels.device.isa.ptx import asm, load
 
 SIZE = {"bfloat16": 2, "float16": 2, "float32": 4}
+ONE = 127  # as a float32's exponent
+BOTH = 0x10001  # a number in each half of a word
 
 
 def _float(text: str, *inputs: Any) -> Float32:

@@ -76,8 +76,9 @@ def load(address: Any, kind: type = Int32, count: int = 1, where: Any = None) ->
     return asm(text, address, outputs=[kind] * count, where=where)
 
 
-def load_byte(address: Int32) -> Int32:
-    return asm("ld.shared.u8 $0, [$1];", address, outputs=[Int32])
+def load_low(address: Int32, bits: int) -> Int32:
+    """8 or 16 bits of shared memory."""
+    return asm(f"ld.shared.u{bits} $0, [$1];", address, outputs=[Int32])
 
 
 def _hint(keep: bool) -> tuple[str, str]:

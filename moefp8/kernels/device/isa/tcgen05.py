@@ -6,8 +6,8 @@ tensor memory has the lane in its high half and the column in its low half.
 
 from cutlass import Float32, Int32
 
-from moefp8.core.constants import SCALE_BLOCK
 from moefp8.kernels.config.blackwell_spec import LANES
+from moefp8.kernels.config.staging import STEP
 from moefp8.kernels.device.isa.mma import MMA_DEPTH
 from moefp8.kernels.device.isa.ptx import asm, registers
 
@@ -49,7 +49,7 @@ def start_product(target: Int32, rows: Int32, columns: Int32, n: int, blocks: in
     """
     shape = instruction_descriptor(LANES * blocks, n)
     lines = ["{ .reg .b32 low; .reg .b64 a, b; .reg .pred add;"]
-    for step in range(SCALE_BLOCK // MMA_DEPTH):
+    for step in range(STEP // MMA_DEPTH):
         for operand, name in enumerate("ab", 1):
             lines.append(f"add.s32 low, ${operand}, {step * MMA_DEPTH // 16};")
             lines.append(f"mov.b64 {name}, {{low, {SWIZZLED_ROWS}}};")

@@ -8,7 +8,8 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div, round_up
 from moefp8.kernels.config.arguments import Routing, Rows, Sort
 from moefp8.kernels.config.spec import SMALL_BLOCK, VECTOR, QuantizeSpec
-from moefp8.kernels.device.isa import e2m1, numerics, ptx
+from moefp8.kernels.config.staging import dealt
+from moefp8.kernels.device.isa import numerics, ptx
 from moefp8.kernels.device.isa.numerics import SIZE
 from moefp8.kernels.device.moe import route, sort
 
@@ -63,8 +64,8 @@ def store_quantized(
         rows.data + row * rows.data_stride + column,
     )
     ptx.store(start, *data, where=exists & (rows.dealt == 0) & (column < round_up(rows.width, 16)))
-    for word, further in zip(data, (0, e2m1.dealt(4)), strict=True):
-        ptx.store(start + (e2m1.dealt(own) - own) + further, word, where=exists & (rows.dealt != 0))
+    for word, further in zip(data, (0, dealt(4)), strict=True):
+        ptx.store(start + (dealt(own) - own) + further, word, where=exists & (rows.dealt != 0))
     group = numerics.quotient(row, rows.group)
     at = (group * blocks(rows.width) + column // SCALE_BLOCK - group) * rows.group + row
     ptx.store(rows.scales + Int64(at) * 4, scale, where=exists & (own == 0))

@@ -14,6 +14,7 @@ from moefp8.core.constants import SCALE_BLOCK, round_up
 from moefp8.kernels.config import strips
 from moefp8.kernels.config.arguments import Curve, Matrix, Strips, Vectors
 from moefp8.kernels.config.spec import WARP, StripSpec
+from moefp8.kernels.config.staging import ROW_BYTES
 from moefp8.kernels.config.strips import MATH_THREADS, ROWS, UNITS
 from moefp8.kernels.device.isa import activation, numerics, ptx
 from moefp8.kernels.device.isa.maps import tensor_map
@@ -97,7 +98,7 @@ def _down(spec: Constexpr[StripSpec], job: Strips, bias: Vectors) -> None:
     has_rank = cute.arch.lane_idx() < chosen.total
     gate = numerics.load_float(job.gates, chosen.slot, job.gate_type, has_rank)
     expert = cute.arch.shuffle_sync(chosen.expert, thread // ROWS)
-    units, rows = loader.units(spec, job, chosen.total), loader.layout(spec, job).rows
+    units, rows = loader.units(spec, job, chosen.total), loader.offsets(spec, job).rows
     rows += ptx.shared_memory()
     ptx.wait_for_previous_kernel()
     products.quantize_vector(spec, job, units)
@@ -142,11 +143,11 @@ def launch(
     halves = ROWS // loader.height(spec)
     shape = [job.k, job.n, halves, job.experts]
     strides = [b.row_stride, b.row_stride * job.n, b.group_stride]
-    b_map = tensor_map(b.address, 1, shape, strides, (SCALE_BLOCK, ROWS // halves, halves, 1))
+    b_map = tensor_map(b.address, 1, shape, strides, (ROW_BYTES, ROWS // halves, halves, 1))
     strip_product(spec, job, b, curve, bias, b_map).launch(
         grid=(job.blocks, job.tokens, 1),
         block=(MATH_THREADS + WARP, 1, 1),
-        smem=loader.layout(spec, job).end,
+        smem=loader.offsets(spec, job).end,
         min_blocks_per_mp=2,
         preferred_smem_carveout=100,
         stream=stream,

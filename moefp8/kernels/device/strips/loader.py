@@ -9,6 +9,7 @@ from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div
 from moefp8.kernels.config import strips
 from moefp8.kernels.config.arguments import Matrix, Strips
 from moefp8.kernels.config.spec import StripSpec
+from moefp8.kernels.config.staging import STEP
 from moefp8.kernels.config.strips import ROWS, SCALE_LANES, UNIT_BYTES, UNITS
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.numerics import quotient
@@ -51,12 +52,12 @@ def choose(job: Any, ids: list[Int32]) -> Chosen:
     return Chosen(Int32(cute.arch.popc(mask)), slot, cute.arch.shuffle_sync(low, source))
 
 
-def layout(spec: StripSpec, job: Any) -> Any:
-    return strips.layout(job.stages, units(spec, job, job.top_k))
+def offsets(spec: StripSpec, job: Any) -> Any:
+    return strips.offsets(job.stages, units(spec, job, job.top_k))
 
 
 def stage(spec: StripSpec, job: Any, index: Any) -> Stage:
-    notes = ptx.shared_memory() + layout(spec, job).notes + index * strips.NOTE_BYTES
+    notes = ptx.shared_memory() + offsets(spec, job).notes + index * strips.NOTE_BYTES
     full = notes + SCALE_LANES * 4
     return Stage(ptx.shared_memory() + index * strips.STAGE_BYTES, notes, full, full + 8)
 
@@ -121,7 +122,7 @@ def load_weights(spec: Constexpr[StripSpec], job: Strips, b: Matrix, b_map: Int6
                 ptx.arrive_expecting(own.full, cutlass.min(length - first, UNITS) * UNIT_BYTES)
             cute.arch.sync_warp()
             if (lane < UNITS) & (unit < length):
-                at = k_block * SCALE_BLOCK, row, Int32(0), expert
+                at = k_block * STEP, row, Int32(0), expert
                 target = own.weights + lane * UNIT_BYTES
                 ptx.tma_load(target, own.full, b_map, at, Int64(ptx.EVICT_FIRST), both=False)
             copies, scale = lane < SCALE_LANES, scale + k_block * b.scale_block_stride

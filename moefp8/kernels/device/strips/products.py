@@ -13,6 +13,7 @@ from cutlass import Constexpr, Float32, Int32, cute, select_
 from moefp8.core.constants import SCALE_BLOCK, blocks, round_up
 from moefp8.kernels.config.arguments import Strips
 from moefp8.kernels.config.spec import MMA_ROWS, VECTOR, StripSpec
+from moefp8.kernels.config.staging import ROW_BYTES
 from moefp8.kernels.config.strips import ENTRY_BYTES, MATH_THREADS, ROWS, UNITS
 from moefp8.kernels.device.isa import mma, numerics, ptx
 from moefp8.kernels.device.isa.numerics import SIZE
@@ -71,7 +72,7 @@ def _read(spec: StripSpec, job: Any, first: Int32, units: Int32) -> tuple[Int32,
 
 
 def _write(spec: StripSpec, job: Any, units: Int32, unit: Int32, left: Int32, words: list) -> None:
-    lane, at = cute.arch.lane_idx() % LANES, loader.layout(spec, job)
+    lane, at = cute.arch.lane_idx() % LANES, loader.offsets(spec, job)
     data, scale = numerics.quantized(numerics.unpack(words, _source_type(spec)), left)
     inside, start = unit < round_up(units, UNITS), ptx.shared_memory()
     ptx.store(start + at.vector + mma.swizzled(unit, lane // 2) + lane % 2 * 8, *data, where=inside)
@@ -92,9 +93,9 @@ def multiply_strip(
 
 def _step(spec: StripSpec, job: Any, stage: Any, phase: Int32, first: Int32) -> None:
     warp, lane = cute.arch.warp_idx(), cute.arch.lane_idx()
-    start, at, unit = ptx.shared_memory(), loader.layout(spec, job), first + warp
-    weights = mma.descriptor(stage.weights + warp // 4 * MMA_ROWS * SCALE_BLOCK)
-    vector = mma.descriptor(start + at.vector + first * SCALE_BLOCK)
+    start, at, unit = ptx.shared_memory(), loader.offsets(spec, job), first + warp
+    weights = mma.descriptor(stage.weights + warp // 4 * MMA_ROWS * ROW_BYTES)
+    vector = mma.descriptor(start + at.vector + first * ROW_BYTES)
     ptx.wait(stage.full, phase)
     products = mma.start_products([(weights, vector)], UNITS)
     scale = numerics.times(
@@ -114,7 +115,7 @@ def _step(spec: StripSpec, job: Any, stage: Any, phase: Int32, first: Int32) -> 
 def add_row(spec: Constexpr[StripSpec], job: Strips, experts: Int32) -> Float32:
     """From the board: thread 16 * r + i adds up row i of the strip's expert r, if there is one."""
     thread, steps = cute.arch.thread_idx()[0], blocks(job.k)
-    entry = ptx.shared_memory() + loader.layout(spec, job).board
+    entry = ptx.shared_memory() + loader.offsets(spec, job).board
     entry += thread // ROWS * steps * ENTRY_BYTES
     product, scale = entry + thread % ROWS * 4, entry + (ROWS + thread % ROWS // 8) * 4
     total, count = Float32(0), Int32(select_(thread // ROWS < experts, steps, Int32(0)))

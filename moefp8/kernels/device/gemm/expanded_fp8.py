@@ -1,8 +1,6 @@
-"""How a stage of MXFP4 weights becomes products: 64 rows and 128 channels at a time.
+"""How a stage of codes becomes FP8 products: 64 rows and 128 channels at a time.
 
-A row's sums count in units of the largest scale that it has met so far, its top. Each group's
-distance below the top goes into its FP8 values, so a product needs only its token's scale. When a
-top rises, which it soon stops doing, the sums shrink by the same power of two.
+The sums count in each row's running units: see `isa/tops.py`.
 """
 
 import functools
@@ -11,30 +9,42 @@ from typing import Any
 
 from cutlass import Constexpr, Float32, Int32, cute
 
-from moefp8.core.constants import SCALE_BLOCK
-from moefp8.kernels.config.mxfp4_spec import GROUPS, TABLE_BYTES, TABLES
-from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
+from moefp8.kernels.config.spec import BOX_ROWS, MMA_ROWS, GemmSpec
+from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.epilogues import Part
 from moefp8.kernels.device.gemm.pipeline import Stage
-from moefp8.kernels.device.isa import e2m1, mma, ptx
+from moefp8.kernels.device.isa import mma, ptx
+from moefp8.kernels.device.isa import tops as running
 from moefp8.kernels.device.isa.numerics import fma, times
 
 IN_FLIGHT = 64  # tokens, over all the products that are started before the first is waited for
 
 
-def tables(spec: GemmSpec) -> Int32:
-    return pipeline.epilogue_memory(spec) + spec.epilogue_bytes - TABLES * TABLE_BYTES
-
-
-def _scales(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int) -> Int32:
-    """Scale bytes lie as TMA left them: for each box of rows, [groups, rows]."""
-    lane, box = cute.arch.lane_idx(), min(spec.tile_n, SCALE_BLOCK)
+def _scales(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int) -> list:
+    """Of the thread's two rows."""
+    lane, box = cute.arch.lane_idx(), min(spec.tile_n, BOX_ROWS)
     first = part.first_pass * MMA_ROWS
-    start = pipeline.scale_bytes(spec, stage) + first // box * box * GROUPS * spec.depth
-    own = start + lane % 4 * box + first % box + part.warp % 4 * 16 + lane // 4
-    own += d * GROUPS * box + p * MMA_ROWS
-    return ptx.load_byte(own) | ptx.load_byte(own + 8) << 16
+
+    def entry(further: int, index: int) -> Int32:
+        size, entries = spec.staging.planes[index]
+        own = pipeline.plane(spec, stage, index) + first // box * box * entries * spec.depth * size
+        own = own + lane % 4 * box * size + first % box * size + part.warp % 4 * 16 * size
+        own = own + lane // 4 * size + (d * entries * box + p * MMA_ROWS) * size
+        return ptx.load_low(own + further * size, 8 * size)
+
+    return [formats.module_of(spec.weights).scales(functools.partial(entry, r)) for r in (0, 8)]
+
+
+def _exponents(spec: GemmSpec, scales: list) -> Int32:
+    upper, lower = map(formats.module_of(spec.weights).exponent, scales)
+    return upper | lower << 16
+
+
+def _factors(spec: GemmSpec, tops: Int32, scales: list) -> list:
+    own, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
+    below = running.below(tops, _exponents(spec, scales))
+    return [own.fp8_factors(tables, *row) for row in zip(below, scales, strict=True)]
 
 
 def _operand(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int, found: list) -> list[Int32]:
@@ -44,7 +54,7 @@ def _operand(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int, found: li
     rows = [ptx.load(own + r * 8 * spec.weight_row_bytes, count=4) for r in range(2)]
     words = []
     for codes in zip(*rows, strict=True):
-        upper, lower = map(e2m1.expand, codes, found)
+        upper, lower = map(formats.module_of(spec.weights).as_fp8, codes, found)
         words += [upper[0], lower[0], upper[1], lower[1]]
     return words
 
@@ -52,7 +62,7 @@ def _operand(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int, found: li
 def first_tops(spec: GemmSpec) -> Any:
     """For each pass of a new tile."""
     tops = cute.make_rmem_tensor(spec.passes, Int32)
-    tops.fill(e2m1.FIRST_TOPS)
+    tops.fill(running.first(formats.module_of(spec.weights).UNIT))
     return tops
 
 
@@ -64,17 +74,15 @@ def step(
     tokens, batch = mma.descriptor(stage.tokens), max(1, IN_FLIGHT // width)
     ptx.wait(stage.full, phase)
     scales = {unit: _scales(spec, stage, part, *unit) for unit in work}
+    exponents = {unit: _exponents(spec, scales[unit]) for unit in work}
     for units in (work[i : i + batch] for i in range(0, len(work), batch)):
         # Each pass's tops before these units, and then each unit's own.
         history = cute.make_rmem_tensor(spec.passes + len(units), Int32)
         for i, p in enumerate([*range(spec.passes), *(p for _, p in units)]):
             history[i] = tops[p]
-        _raise_tops(spec, sums, tops, history, units, [scales[unit] for unit in units], width)
+        _raise_tops(spec, sums, tops, history, units, [exponents[unit] for unit in units], width)
         own = [history[spec.passes + j] for j in range(len(units))]
-        found = [
-            e2m1.look_up(tables(spec), *pair)
-            for pair in zip(own, map(scales.get, units), strict=True)
-        ]
+        found = [_factors(spec, top, scales[unit]) for top, unit in zip(own, units, strict=True)]
         products: list[Float32] = []
         for (d, p), rows in zip(units, found, strict=True):
             words = _operand(spec, stage, part, d, p, rows)
@@ -82,7 +90,7 @@ def step(
         products = mma.finish_products(products)
         for j, (d, p) in enumerate(units):
             if len(units) > 1:  # few sums, for which a branch would cost more than it spares
-                _multiply(spec, sums, p, width, e2m1.conversions(history[p], own[j]))
+                _multiply(spec, sums, p, width, running.conversions(history[p], own[j]))
                 history[p] = own[j]
             _add(spec, sums, stage, d, p, products[j * width // 2 : (j + 1) * width // 2])
     cute.arch.sync_warp()
@@ -96,28 +104,28 @@ def _raise_tops(
     tops: Any,
     history: Any,
     units: Constexpr[list],
-    scales: list,
+    exponents: list,
     width: Constexpr[int],
 ) -> None:
-    if _any_rises(tops, units, scales):
-        _raise_each(spec, sums, tops, history, units, scales, width)
+    if _any_rises(tops, units, exponents):
+        _raise_each(spec, sums, tops, history, units, exponents, width)
 
 
-def _any_rises(tops: Any, units: list, scales: list) -> Any:
+def _any_rises(tops: Any, units: list, exponents: list) -> Any:
     changes = (
-        e2m1.larger(tops[p], own) ^ tops[p] for (_, p), own in zip(units, scales, strict=True)
+        running.larger(tops[p], own) ^ tops[p] for (_, p), own in zip(units, exponents, strict=True)
     )
     return cute.arch.vote_any_sync(functools.reduce(operator.or_, changes) != 0)
 
 
 def _raise_each(
-    spec: GemmSpec, sums: Any, tops: Any, history: Any, units: list, scales: list, width: int
+    spec: GemmSpec, sums: Any, tops: Any, history: Any, units: list, exponents: list, width: int
 ) -> None:
     """Block by block, so that a row's bits do not depend on the stage's depth."""
-    for j, ((_, p), own) in enumerate(zip(units, scales, strict=True)):
-        tops[p] = history[spec.passes + j] = e2m1.raised(tops[p], own)
+    for j, ((_, p), own) in enumerate(zip(units, exponents, strict=True)):
+        tops[p] = history[spec.passes + j] = running.raised(tops[p], own)
         if len(units) == 1:
-            _multiply(spec, sums, p, width, e2m1.conversions(history[p], tops[p]))
+            _multiply(spec, sums, p, width, running.conversions(history[p], tops[p]))
 
 
 def _multiply(spec: GemmSpec, sums: Any, p: int, width: int, rows: list[Float32]) -> None:
@@ -138,4 +146,6 @@ def _add(spec: GemmSpec, sums: Any, stage: Stage, d: int, p: int, product: list[
 def finish(spec: GemmSpec, sums: Any, tops: Any, width: int) -> None:
     """From each row's units to plain numbers."""
     for p in range(spec.passes):
-        _multiply(spec, sums, p, width, e2m1.units(tops[p]))
+        _multiply(
+            spec, sums, p, width, running.units(tops[p], formats.module_of(spec.weights).UNIT)
+        )
