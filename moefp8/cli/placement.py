@@ -6,7 +6,7 @@ import torch
 
 from moefp8.cli.devices import choose_device, choose_device_map
 from moefp8.hf.experts import WEIGHTS
-from moefp8.hf.layout import Layout
+from moefp8.hf.layout import ModelLayout
 from moefp8.hf.source import Source, skeleton
 from moefp8.layers import FP4Experts
 
@@ -30,7 +30,7 @@ def weight_bytes(source: Source, dtype: str | None, device: torch.device) -> int
     """
     config, mxfp4 = source.config()[0], source.expected().mxfp4
     floats = getattr(torch, dtype) if dtype else config.dtype or torch.float32
-    layout = Layout(skeleton(config))
+    layout = ModelLayout(skeleton(config))
     model, added = layout.skeleton, 0
     for name, form in layout.forms.items():
         layer = (form.build_mxfp4 if mxfp4 else form.build)(model.get_submodule(name))

@@ -8,9 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moefp8.checkpoint.weights import check_scaled
-from moefp8.hf import ties
-from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
-from moefp8.hf.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts, ties
+from moefp8.hf.loading.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer
 from moefp8.hf.saving import install_save
 from moefp8.layers import FP8Experts
 
@@ -40,7 +39,7 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
                 "moefp8.from_pretrained quantises experts as they load, in half the memory"
             )
         _check_values(name, model.get_submodule(name), forms[name])
-    twins = ties.shared_experts(model, forms)
+    tied = ties.shared_experts(model, forms)
     sites: dict[int, list[str]] = {}  # layers may share one module
     for name, module in model.named_modules(remove_duplicate=False):
         sites.setdefault(id(module), []).append(name)
@@ -59,8 +58,8 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
     for name, form in forms.items():
         original = model.get_submodule(name)
         layer = form.build(original, batch_invariant=batch_invariant)
-        if name in twins:
-            ties.share(layer, model.get_submodule(twins[name]))
+        if name in tied:
+            ties.share(layer, model.get_submodule(tied[name]))
         hook: Any = getattr(original, "_hf_hook", None)
         if hook is not None:  # accelerate's, which brings inputs to this layer's device
             remove_hook_from_module(original)

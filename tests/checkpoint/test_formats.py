@@ -115,18 +115,18 @@ REQUANTIZED = {
 }
 
 
-def float_twin(source, values, folder):
+def float_model(source, values, folder):
     """The model that the values make, loaded by transformers alone."""
     shutil.copytree(source, folder)
     write_tensors(folder, values)
     return plain_load(folder, dtype=torch.float32)
 
 
-def weight_errors(model, twin):
-    """The worst row of each weight against the twin's."""
+def weight_errors(model, expanded):
+    """The worst row of each weight against the float model's."""
     errors, state = {}, model.state_dict()
-    for key, expected in twin.state_dict().items():
-        got, owner = state[key], twin.get_submodule(key.rpartition(".")[0])
+    for key, expected in expanded.state_dict().items():
+        got, owner = state[key], expanded.get_submodule(key.rpartition(".")[0])
         if (scale := state.get(key + "_scale_inv")) is not None:
             parts = 2 if key.endswith("gate_up_proj") else 1
             halves = zip(got.chunk(parts, -2), scale.chunk(parts, -2), strict=True)
@@ -144,16 +144,16 @@ def test_format_loads(name, shards, tmp_path):
     (family, changes), writer = (EXACT | REQUANTIZED)[name]
     source = saved_model(tmp_path / "bf16", family, **changes)
     folder = shutil.copytree(source, tmp_path / "fp8")
-    twin = float_twin(source, writer(folder, shards=shards), tmp_path / "float")
+    expanded = float_model(source, writer(folder, shards=shards), tmp_path / "float")
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model, info = moefp8.from_pretrained(folder, output_loading_info=True)
     assert any("requantised" in str(w.message) for w in caught) == (name in REQUANTIZED)
     assert not any(info.values())
-    assert max(weight_errors(model, twin).values()) <= (0.045 if name in REQUANTIZED else 0)
+    assert max(weight_errors(model, expanded).values()) <= (0.045 if name in REQUANTIZED else 0)
     assert isinstance(model.model.layers[0].self_attn.o_proj, moefp8.FP8Linear)
-    assert typical_error(logits(model), logits(twin)) < 0.08
+    assert typical_error(logits(model), logits(expanded)) < 0.08
     if shards == 1:
         model.save_pretrained(tmp_path / "saved")
         assert_same_model(moefp8.from_pretrained(tmp_path / "saved"), model)

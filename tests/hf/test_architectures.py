@@ -81,15 +81,15 @@ def test_fp8_experts_keep_their_values_through_transformers_conversions(name, tm
         weight = tensors[key]
         tensors[key], tensors[f"{key}_scale_inv"], values[key] = scaled(weight, (128, 128), abs)
     write_tensors(tmp_path, values)
-    twin = kind.from_pretrained(tmp_path, dtype=torch.float32)
-    forms = find_experts(twin)
+    expanded = kind.from_pretrained(tmp_path, dtype=torch.float32)
+    forms = find_experts(expanded)
     write_tensors(tmp_path, tensors)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*requantised")
         model = moefp8.from_pretrained(tmp_path)
     assert stacked and forms.keys() == expert_layers(model).keys()
     for module, form in forms.items():
-        layer, original = model.get_submodule(module), twin.get_submodule(module)
+        layer, original = model.get_submodule(module), expanded.get_submodule(module)
         for leaf in ("gate_up_proj", "down_proj"):
             held = (form.stacked(original.get_parameter(own)) for own in form.names(leaf))
             expected = torch.cat([part for t in held for part in form.packing(leaf).split(t)], 1)

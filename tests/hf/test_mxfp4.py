@@ -100,11 +100,11 @@ def test_matches_transformers_and_is_written_back_bit_for_bit(family, folders, d
     model, report = moefp8.from_pretrained(folder, device_map=device, output_loading_info=True)
     assert not any(report.values())
     expansion = FAMILIES[family][1](dequantize=True)
-    twin = plain_load(folder, quantization_config=expansion, device_map="cpu")
+    expanded = plain_load(folder, quantization_config=expansion, device_map="cpu")
     layers = expert_layers(model)
     assert [type(layer) for layer in layers.values()] == [moefp8.FP4Experts] * 2
     for name, layer in layers.items():
-        state, original = layer.state_dict(), twin.get_submodule(name)
+        state, original = layer.state_dict(), expanded.get_submodule(name)
         for leaf in ("gate_up_proj", "down_proj"):
             got = moefp8.MXFP4Tensor(state[leaf], state[f"{leaf}_scale_inv"]).dequantize().cpu()
             expected = getattr(original, leaf).float()
@@ -112,7 +112,7 @@ def test_matches_transformers_and_is_written_back_bit_for_bit(family, folders, d
             if (family, leaf) == ("gpt_oss", "gate_up_proj"):
                 expected = torch.cat((expected[:, ::2], expected[:, 1::2]), 1)
             assert layer.fused and torch.equal(got, expected)
-    assert typical_error(logits(model).cpu(), logits(twin)) < 0.06
+    assert typical_error(logits(model).cpu(), logits(expanded)) < 0.06
 
     model.save_pretrained(tmp_path, max_shard_size="300KB")
     before, after = read_tensors(folder), read_tensors(tmp_path)

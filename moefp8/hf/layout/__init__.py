@@ -1,6 +1,6 @@
 """Where each tensor of a checkpoint belongs in a model. transformers' own conversions decide."""
 
-from moefp8.hf.layout.places import Layout
+from moefp8.hf.layout.model import ModelLayout
 from moefp8.hf.layout.reading import Incomplete, Leaf, Reading
 
-__all__ = ["Incomplete", "Layout", "Leaf", "Reading"]
+__all__ = ["Incomplete", "Leaf", "ModelLayout", "Reading"]

@@ -13,7 +13,7 @@ from moefp8.checkpoint.weights import PLAIN, Packing
 from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS
-from moefp8.hf.layout.places import Layout
+from moefp8.hf.layout.model import ModelLayout
 from moefp8.hf.layout.tracing import Tracer, refuse_shape
 
 Leaf = tuple[str, str]  # an experts module, and a parameter of the layer that stands for it
@@ -26,7 +26,9 @@ class Incomplete(ValueError):
 class Reading:
     """Raises if a tensor has the wrong shape, or one that the model needs is missing."""
 
-    def __init__(self, layout: Layout, tensors: Mapping[str, Stored], own: bool = False) -> None:
+    def __init__(
+        self, layout: ModelLayout, tensors: Mapping[str, Stored], own: bool = False
+    ) -> None:
         """With `own`, tensors under the FP8 layers' names are in those layers' layout."""
         self.layout, self.tensors = layout, tensors
         self.stacks: dict[Leaf, list[Stack]] = collections.defaultdict(list)
@@ -53,7 +55,7 @@ class Reading:
         self._check_complete()
 
     @classmethod
-    def of(cls, layout: Layout, weights: Weights) -> "Reading":
+    def of(cls, layout: ModelLayout, weights: Weights) -> "Reading":
         for name in weights.tensors:
             place = layout.locate(name)
             target = layout.state.get(place.key)
@@ -155,7 +157,9 @@ class Reading:
     def _check_complete(self) -> None:
         layout = self.layout
         filled = {module for module, _ in self.stacks}
-        tied = {a for pair in layout.twins.items() for a, b in (pair, pair[::-1]) if b in filled}
+        tied = {
+            a for pair in layout.tied_experts.items() for a, b in (pair, pair[::-1]) if b in filled
+        }
         for module, form in layout.forms.items():
             if module in filled or module not in tied:
                 for leaf in WEIGHTS:
@@ -198,7 +202,7 @@ def _slots(
     return (((e, p), e * parts + first + p) for e in range(experts) for p in range(held))
 
 
-def _in_own_layout(layout: Layout, weights: Weights) -> bool:
+def _in_own_layout(layout: ModelLayout, weights: Weights) -> bool:
     """Whether fused experts lie as moefp8 writes them. Its files say so, until they are resaved."""
     named = {
         name: layout.own_names[name]

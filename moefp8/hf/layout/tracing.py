@@ -9,7 +9,6 @@ keep their bytes and scales.
 import bisect
 import itertools
 import math
-import re
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -20,7 +19,8 @@ from torch import Tensor
 from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.stored import Stack
 from moefp8.checkpoint.weights import Packing
-from moefp8.hf.layout.places import Layout
+from moefp8.hf.layout.model import ModelLayout
+from moefp8.hf.layout.numbering import check_numbering
 
 _PACKINGS = [
     Packing(parts, transposed, interleaved)
@@ -42,7 +42,7 @@ def refuse_shape(name: str, stored: Stored, needed: Sequence[int]) -> NoReturn:
 class Tracer:
     """Layers are mostly alike, so it keeps what it has found."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ModelLayout) -> None:
         self.layout = layout
         self._found: dict[Any, list[Traced]] = {}
 
@@ -51,7 +51,7 @@ class Tracer:
         layout, names = self.layout, list(sources)
         patterns = [layout.locate(name).pattern or "" for name in names]
         targets = layout.conversions.targets(key, patterns[0])
-        self._check(targets, sources, patterns)
+        self._check(targets, sources)
         shapes = [stored.shape for stored in sources.values()]
         likeness = (*patterns, *shapes, *(self._likeness(target) for target in targets))
         if likeness not in self._found:
@@ -74,9 +74,7 @@ class Tracer:
         held = self._held(target)[1]
         return self.layout.state[target].shape, held.leaf, held.packing, held.part
 
-    def _check(
-        self, targets: list[str], sources: Mapping[str, Stored], patterns: list[str]
-    ) -> None:
+    def _check(self, targets: list[str], sources: Mapping[str, Stored]) -> None:
         """Name a tensor that is missing, or of a size that no conversion could put right."""
         forms = [self._held(target) for target in targets]
         sizes = [
@@ -95,17 +93,8 @@ class Tracer:
                 refuse_shape(
                     name, stored, form.matrix_shape(held.leaf) if len(stored.shape) < 3 else whole
                 )
-        if any(len(stored.shape) > 2 for stored in sources.values()):
-            return
-        count = sum(form.experts for form, _ in forms)
-        numbers = [int(re.findall(r"\.(\d+)\.", name)[-1]) for name in sources]
-        for name, number in zip(sources, numbers, strict=True):
-            if number >= count:
-                raise ValueError(f"{name} is beyond the config's {count} experts")
-        have = set(zip(numbers, patterns, strict=True))
-        for number, pattern in itertools.product(range(count), dict.fromkeys(patterns)):
-            if (number, pattern) not in have:
-                raise ValueError(f"the checkpoint lacks expert {number} of {targets[0]}")
+        if all(len(stored.shape) == 2 for stored in sources.values()):
+            check_numbering(sources, targets[0], sum(form.experts for form, _ in forms))
 
     def _trace(
         self, targets: list[str], sources: Mapping[str, Stored], patterns: list[str]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from moefp8.checkpoint.stored import Weights
-from moefp8.hf.layout import Incomplete, Layout, Reading
+from moefp8.hf.layout import Incomplete, ModelLayout, Reading
 from moefp8.hf.source.architecture import model_class, skeleton
 from moefp8.hf.source.files import Source
 
@@ -35,15 +35,15 @@ def open_model(
 ) -> Opened:
     """Refuse what the config rules out, then fetch the weights and check all their headers."""
     declared = source.declared()
-    whole = Layout(skeleton(config), key_mapping)
+    whole = ModelLayout(skeleton(config), key_mapping)
     checkpoint = source.checkpoint()
 
-    def read(config: PreTrainedConfig, layout: Layout) -> Opened:
+    def read(config: PreTrainedConfig, layout: ModelLayout) -> Opened:
         layout.locate_all(checkpoint.tensors)
         weights = Weights(checkpoint, declared, layout.knows)
         return Opened(config, weights, Reading.of(layout, weights))
 
-    def leaves_out(layout: Layout) -> bool:
+    def leaves_out(layout: ModelLayout) -> bool:
         return any(whole.knows(name) and not layout.knows(name) for name in checkpoint.tensors)
 
     # Training tools leave the name of a bare model or a classifier over a language model's files.
@@ -51,7 +51,7 @@ def open_model(
     unnamed.architectures = None
     with contextlib.suppress(ValueError):
         if model_class(unnamed) is not type(whole.skeleton):
-            opened = read(config, Layout(skeleton(unnamed), key_mapping))
+            opened = read(config, ModelLayout(skeleton(unnamed), key_mapping))
             if not leaves_out(opened.reading.layout):
                 return opened
     try:
@@ -62,7 +62,7 @@ def open_model(
         if text is config or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise
         try:
-            opened = read(text, Layout(skeleton(text), key_mapping))
+            opened = read(text, ModelLayout(skeleton(text), key_mapping))
         except ValueError:
             raise missing from None
         part = opened.reading.layout

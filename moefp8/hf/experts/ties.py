@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moefp8.hf import compat
-from moefp8.hf.experts import ExpertsForm
+from moefp8.hf.experts.form import ExpertsForm
 
 
 def shared_experts(model: nn.Module, forms: Mapping[str, ExpertsForm]) -> dict[str, str]:
@@ -24,10 +24,10 @@ def share(layer: nn.Module, other: nn.Module) -> None:
         setattr(layer, leaf, parameter)
 
 
-def declare(model: PreTrainedModel, twin: str, source: str) -> None:
+def declare(model: PreTrainedModel, follower: str, source: str) -> None:
     """Have transformers tie all that the FP8 layers hold, where it tied the float weights."""
     ties = compat.ties(model)
-    for key in [key for key in ties if key.startswith(f"{twin}.")]:
+    for key in [key for key in ties if key.startswith(f"{follower}.")]:
         del ties[key]
-    for leaf, _ in model.get_submodule(twin).named_parameters(recurse=False):
-        ties[f"{twin}.{leaf}"] = f"{source}.{leaf}"
+    for leaf, _ in model.get_submodule(follower).named_parameters(recurse=False):
+        ties[f"{follower}.{leaf}"] = f"{source}.{leaf}"

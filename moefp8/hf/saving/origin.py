@@ -25,7 +25,7 @@ from moefp8.core.checks import FP8
 from moefp8.core.constants import blocks
 from moefp8.core.formats.fp8 import dequantize
 from moefp8.hf import compat
-from moefp8.hf.layout import Layout, Reading
+from moefp8.hf.layout import ModelLayout, Reading
 from moefp8.hf.source import Source
 
 _KEPT = "_moefp8_origin"
@@ -98,7 +98,7 @@ class Origin(NamedTuple):
     records: list[Record]
     unloaded: Unloaded
 
-    def covers(self, layout: Layout, state: Mapping[str, Tensor]) -> bool:
+    def covers(self, layout: ModelLayout, state: Mapping[str, Tensor]) -> bool:
         """Whether the model still has the tensors that it was loaded with."""
         keys = {record.key for record in self.records}
         keys |= {key + SCALE_SUFFIX for key in keys} | compat.ties(layout.skeleton).keys()

@@ -9,12 +9,13 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from moefp8.checkpoint.stored import DTYPES
-from moefp8.hf import compat, origin
-from moefp8.hf.parallel import Ranks
-from moefp8.hf.quantizer import FP8ExpertsConfig
+from moefp8.hf import compat
+from moefp8.hf.loading.parallel import Ranks
+from moefp8.hf.loading.quantizer import FP8ExpertsConfig
+from moefp8.hf.loading.supplier import Lazy, Supplier
+from moefp8.hf.saving import origin
 from moefp8.hf.source import Opened, Source, open_model
 from moefp8.hf.source.architecture import float_config
-from moefp8.hf.supplier import Lazy, Supplier
 
 _SHARDING = "moefp8 does not split tensors. Use device_map, or expert_parallel=True"
 _REFUSED = {

@@ -21,7 +21,7 @@ _SPLIT_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)
 _GATE, _UP = ("gate_proj", "w1"), ("up_proj", "w3")
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a stored tensor goes."""
 
     key: str  # in the float model's state dict, or the first of several that it feeds
@@ -34,7 +34,7 @@ class Place(NamedTuple):
         return self.key.rpartition(".")[0]
 
 
-class Layout:
+class ModelLayout:
     """The names and shapes of a float model on the meta device, and how files name them."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Layout:
         self.forms = find_experts(skeleton)
         self.state = skeleton.state_dict()
         self.conversions = compat.Conversions(skeleton, key_mapping)
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, Location] = {}
         # The FP8 layers' own names, which moefp8's files use. Its first release loaded only the
         # text part of some multimodal models, and named the layers as that does.
         self.own_names = {
@@ -59,7 +59,7 @@ class Layout:
         for name in sorted((n for n in names if "weight_scale" not in n), key=compat.natural_order):
             self.locate(name)
 
-    def locate(self, name: str) -> Place:
+    def locate(self, name: str) -> Location:
         if name not in self._places:
             self._places[name] = self._locate(name)
         return self._places[name]
@@ -67,7 +67,7 @@ class Layout:
     def knows(self, name: str) -> bool:
         return name in self.own_names or self.locate(name).known
 
-    def _locate(self, name: str) -> Place:
+    def _locate(self, name: str) -> Location:
         key, pattern = self.conversions.rename(name, self.state)
         if key not in self.state and (split := _SPLIT_EXPERT.fullmatch(name)):
             prefix, expert, word = split.groups()
@@ -77,8 +77,8 @@ class Layout:
                     leaf = GATE_UP if word in _GATE + _UP else DOWN
                     parts = form.parts(leaf)
                     slot = int(expert) * parts + (parts - 1 if word in _UP else 0)
-                    return Place(f"{module}.{leaf}", True, slot=slot)
-        return Place(key, key in self.state, pattern)
+                    return Location(f"{module}.{leaf}", True, slot=slot)
+        return Location(key, key in self.state, pattern)
 
     def owner(self, key: str) -> tuple[str, Any] | None:
         """The experts module that holds this tensor of the float model, and how it holds it."""
@@ -87,12 +87,12 @@ class Layout:
         return None
 
     @functools.cached_property
-    def twins(self) -> dict[str, str]:
+    def tied_experts(self) -> dict[str, str]:
         """Experts modules whose weights are tied to another's, each with that other."""
         pairs = [tuple(map(self.owner, pair)) for pair in compat.ties(self.skeleton).items()]
         return {a[0]: b[0] for a, b in pairs if a and b}
 
-    def takes_fp8_linear(self, place: Place) -> bool:
+    def takes_fp8_linear(self, place: Location) -> bool:
         """Whether an FP8Linear can stand for this weight's module."""
         if not place.known or place.pattern or not place.key.endswith(".weight"):
             return False
@@ -114,7 +114,7 @@ class Layout:
                 sizes[dtype] += size
         return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
 
-    def worth_quantizing(self, place: Place) -> bool:
+    def worth_quantizing(self, place: Location) -> bool:
         """Whether this is a linear layer's weight that other loaders read right in FP8."""
         routers = re.search(r"(^|\.)(gate|router)(\.|$)", place.module)
         return (

@@ -17,9 +17,10 @@ from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.checkpoint.writer import Contents, Entry
 from moefp8.core.checks import FP8
-from moefp8.hf import compat, methods, origin
+from moefp8.hf import compat, methods
 from moefp8.hf.experts import WEIGHTS
-from moefp8.hf.layout import Layout, Reading
+from moefp8.hf.layout import ModelLayout, Reading
+from moefp8.hf.saving import origin
 from moefp8.hf.source.architecture import build_config, float_config, mark_fp8_experts
 from moefp8.hf.source.files import GENERATION_CONFIG
 
@@ -90,7 +91,7 @@ def _generation_settings(model: Any) -> dict[str, Any]:
 def _plan(model: PreTrainedModel, state: State) -> tuple[Contents, dict[str, Any]]:
     config = float_config(model.config)
     with torch.device("meta"):
-        layout = Layout(type(model)(copy.deepcopy(config)))
+        layout = ModelLayout(type(model)(copy.deepcopy(config)))
     _check_state(state, layout)
     config.dtype = layout.main_dtype((key, t.dtype, t.numel()) for key, t in state.items())
     config.architectures = [type(model).__name__]
@@ -115,7 +116,7 @@ def _describes(settings: dict[str, Any], config: PreTrainedConfig) -> bool:
     return original.to_json_string() == config.to_json_string()
 
 
-def _check_state(state: State, layout: Layout) -> None:
+def _check_state(state: State, layout: ModelLayout) -> None:
     """Raise unless the config describes these weights, so that they would load again."""
     sizes = {key: t.numel() for key, t in layout.state.items() if not layout.owner(key)}
     for module, form in layout.forms.items():
@@ -141,16 +142,20 @@ def _check_state(state: State, layout: Layout) -> None:
             )
 
 
-def _is_codes(key: str, tensor: Tensor, layout: Layout) -> bool:
+def _is_codes(key: str, tensor: Tensor, layout: ModelLayout) -> bool:
     return tensor.dtype == torch.uint8 and key in layout.own_names
 
 
-def _contents(model: PreTrainedModel, layout: Layout, state: State) -> Contents:
+def _contents(model: PreTrainedModel, layout: ModelLayout, state: State) -> Contents:
     # Undo the conversions that loading made. Quantised weights take part by their shapes alone.
     plain = {key: state[key] for key in layout.state if not layout.owner(key)}
     floats = {key: tensor for key, tensor in plain.items() if tensor.dtype != FP8}
     shapes = {key: tensor for key, tensor in layout.state.items() if key not in floats}
-    copies = [twin for twin, first in layout.twins.items() if _shared(state, twin, first)]
+    copies = [
+        follower
+        for follower, first in layout.tied_experts.items()
+        if _shared(state, follower, first)
+    ]
     shapes = {k: t for k, t in shapes.items() if (layout.owner(k) or [None])[0] not in copies}
     floats = compat.remove_tied_weights_from_state_dict(floats, model)
     stored = compat.revert_conversions(layout.skeleton, model, floats | shapes)
@@ -180,8 +185,8 @@ def _contents(model: PreTrainedModel, layout: Layout, state: State) -> Contents:
     return Contents(entries, layout.float_linears(kept, linears), private)
 
 
-def _shared(state: State, twin: str, first: str) -> bool:
-    keys = [(f"{twin}.{leaf}", f"{first}.{leaf}") for leaf in WEIGHTS]
+def _shared(state: State, follower: str, first: str) -> bool:
+    keys = [(f"{follower}.{leaf}", f"{first}.{leaf}") for leaf in WEIGHTS]
     return all(state[a].data_ptr() == state[b].data_ptr() for a, b in keys)
 
 

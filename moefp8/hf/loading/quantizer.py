@@ -11,9 +11,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from moefp8.core import checks
 from moefp8.core.checks import FP8
 from moefp8.core.constants import blocks
-from moefp8.hf import compat, on_load, ties
-from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner
-from moefp8.hf.layout import Layout
+from moefp8.hf import compat
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner, ties
+from moefp8.hf.layout import ModelLayout
+from moefp8.hf.loading import on_load
 from moefp8.hf.saving import install_save
 from moefp8.layers import FP4Experts, FP8Experts, FP8Linear, QuantizedExperts
 
@@ -73,15 +74,15 @@ class FP8ExpertsQuantizer(HfQuantizer):
             self.supplier,
             {"batch_invariant": self.quantization_config.batch_invariant},
         )
-        layout = supplier.reading.layout if supplier else Layout(model)
-        self.forms, twins = supplier.forms if supplier else layout.forms, layout.twins
+        layout = supplier.reading.layout if supplier else ModelLayout(model)
+        self.forms, tied = supplier.forms if supplier else layout.forms, layout.tied_experts
         if not supplier:
             on_load.check_files(layout, options.get("checkpoint_files") or ())
             self.operation = on_load.QuantizeExperts(self.forms)
         for name, form in self.forms.items():
             original = model.get_submodule(name)
             layer: FP8Experts
-            if supplier and {name, twins.get(name)} & supplier.mxfp4:
+            if supplier and {name, tied.get(name)} & supplier.mxfp4:
                 layer = form.build_mxfp4(original, name=name, **settings)
             else:
                 layer = form.build(original, **settings)
@@ -89,8 +90,8 @@ class FP8ExpertsQuantizer(HfQuantizer):
                 on_load.lend_floats(layer, original, form)
             form.install(model, name, layer)
         compat.mend_float32_norms(model)
-        for twin, source in twins.items():
-            ties.declare(model, twin, source)
+        for follower, source in tied.items():
+            ties.declare(model, follower, source)
         for name in supplier.linears if supplier else ():
             model.set_submodule(name, _linear_placeholder(model.get_submodule(name)))
         for module in _fp8_modules(model):  # no initialiser may touch them

@@ -1,8 +1,7 @@
 """Quantising the float tensors that transformers' own loader hands over, for FP8ExpertsConfig."""
 
 import collections
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,26 @@ from moefp8.checkpoint.weights import SCALE_SUFFIX, check_scaled
 from moefp8.core import checks
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner
-from moefp8.hf.layout import Layout
+from moefp8.hf.layout import ModelLayout
+from moefp8.hf.layout.numbering import check_numbering
 
 _ADVICE = "Load this checkpoint with moefp8.from_pretrained"
 
 
-def check_files(layout: Layout, files: Sequence[str]) -> None:
+def check_files(layout: ModelLayout, files: Sequence[str]) -> None:
     """Refuse what transformers would misread: it drops scales, and ignores what the index says."""
     paths = [Path(file) for file in files if str(file).endswith(".safetensors")]
     if not paths:
         return
     last = {n: t for path in paths for n, t in reader.read_header(path, reader.open_file(path))}
     layout.locate_all(last)
-    _check_numbering(filter(layout.knows, last))
+    stacked = collections.defaultdict(list)
+    for name, stored in last.items():
+        place = layout.locate(name)
+        if place.pattern and layout.owner(place.key) and len(stored.shape) == 2:
+            stacked[place.key].append(name)
+    for key, names in stacked.items():
+        check_numbering(names, key)
     for name, stored in last.items():
         target = layout.state.get(layout.locate(name).key)
         needs_floats = target is not None and target.is_floating_point()
@@ -49,17 +55,6 @@ def check_files(layout: Layout, files: Sequence[str]) -> None:
                 )
             if name in weights.scale_names:
                 weights.check(name)
-
-
-def _check_numbering(names: Iterable[str]) -> None:
-    """transformers stacks experts in order, so after a gap each would take another's place."""
-    numbers = collections.defaultdict(set)
-    for name in names:
-        if found := re.fullmatch(r"(.+\.experts)\.(\d+)\.(.+)", name):
-            numbers[found[1], found[3]].add(int(found[2]))
-    for (module, tensor), present in numbers.items():
-        if absent := set(range(len(present))) - present:
-            raise ValueError(f"{module}.{min(absent)}.{tensor} is missing from the checkpoint")
 
 
 def lend_floats(layer: nn.Module, original: nn.Module, form: ExpertsForm) -> None:
