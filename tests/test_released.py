@@ -1,37 +1,53 @@
-"""What worked in 0.1.0 keeps working: its names, arguments and flags, and what it pickled.
+"""What worked in a release keeps working: its names, arguments and flags, and what it wrote.
 
-`fixtures/released/record.py` wrote the expected values, with that release.
+`fixtures/released/VERSION/record.py` wrote the expected values, with that release.
 """
 
 import copy
 import importlib
 import inspect
 import json
+import lzma
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from foreign_formats import read_tensors
+from helpers import same_bits
 from packaging.version import Version
+from safetensors.torch import load_file
 
 import moefp8
 from moefp8 import cli
 
 RELEASED = Path(__file__).parent / "fixtures" / "released"
-INTERFACE = json.loads((RELEASED / "interface.json").read_text())
-PICKLED_WITH = Version("5.27")
+FIRST, SECOND = RELEASED / "0.1", RELEASED / "0.2"
+INTERFACE = {
+    (release.name, name): parameters
+    for release in (FIRST, SECOND)
+    for name, parameters in json.loads((release / "interface.json").read_text()).items()
+}
+needs_their_transformers = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="written with a later transformers"
+)
 
 
-@pytest.mark.parametrize("name", INTERFACE)
-def test_a_released_call_still_binds(name):
+@pytest.mark.parametrize(("version", "name"), INTERFACE)
+def test_a_released_call_still_binds(version, name, request):
+    if name == "moefp8.kernels:reads_mxfp4":
+        request.applymarker(pytest.mark.xfail(reason="exported, never documented, and now gone"))
     signature = inspect.signature(pkgutil.resolve_name(name))
-    released = [p for p in INTERFACE[name] if not p[1].startswith("VAR_")]
+    released = [p for p in INTERFACE[version, name] if not p[1].startswith("VAR_")]
     in_order = [p for p, kind, _ in released if kind == "POSITIONAL_OR_KEYWORD"]
     assert list(signature.parameters)[: len(in_order)] == in_order
-    signature.bind(*in_order)
-    signature.bind(**{p: None for p, _, _ in released})
-    signature.bind(**{p: None for p, _, default in released if default is None})
+    weights = "abcd" * name.endswith(":FP4Experts")  # its signature had *weights for these four
+    signature.bind(*weights, *in_order)
+    signature.bind(*weights, **{p: None for p, _, _ in released})
+    signature.bind(*weights, **{p: None for p, _, default in released if default is None})
     for parameter, _, default in released:
         if default is not None and parameter in signature.parameters:
             assert repr(signature.parameters[parameter].default) == default, parameter
@@ -46,7 +62,7 @@ def test_the_released_attributes_remain():
         for part in ("", "_scale_inv", "_bias")
     }
     assert unpickle("experts")[0].batch_invariant
-    exported = {key[7:] for key in INTERFACE if key.startswith("moefp8:") and "." not in key}
+    exported = {key[7:] for _, key in INTERFACE if key.startswith("moefp8:") and "." not in key}
     assert exported <= set(moefp8.__all__)
 
 
@@ -70,23 +86,47 @@ COMMANDS = [
 ]
 
 
-@pytest.mark.parametrize(("line", "expected"), COMMANDS, ids=[line for line, _ in COMMANDS])
-def test_a_released_command_line_still_parses(line, expected, monkeypatch):
+FLAGS = json.loads((SECOND / "commands.json").read_text())
+
+
+def parsed(line, names, monkeypatch):
     seen = {}
     command = importlib.import_module(f"moefp8.cli.{line.split()[0]}")
     monkeypatch.setattr(command, "run", lambda args: seen.update(vars(args)) or 0)
-    assert cli.main([*line.split(), "--revision", "R", "--traceback"]) == 0
+    assert cli.main(line.split()) == 0
+    return {name: seen[name] for name in names}
+
+
+@pytest.mark.parametrize(("line", "expected"), COMMANDS, ids=[line for line, _ in COMMANDS])
+def test_a_released_command_line_still_parses(line, expected, monkeypatch):
     expected = COMMON | expected
-    assert {name: seen[name] for name in expected} == expected
+    assert parsed(f"{line} --revision R --traceback", expected, monkeypatch) == expected
+
+
+@pytest.mark.parametrize("line", FLAGS)
+def test_a_released_flag_keeps_its_meaning_and_its_default(line, monkeypatch):
+    seen = parsed(line, FLAGS[line], monkeypatch)
+    assert json.loads(json.dumps(seen, default=str)) == FLAGS[line]
 
 
 def unpickle(name):
-    return torch.load(RELEASED / f"{name}.pt", weights_only=False)
+    return torch.load(FIRST / f"{name}.pt", weights_only=False)
+
+
+def unpack(name):
+    with lzma.open(SECOND / f"{name}.pt.xz") as file:
+        return torch.load(file, weights_only=False)
+
+
+def assert_same_tensors(got, expected):
+    assert got.keys() == expected.keys()
+    assert [name for name in expected if not same_bits(got[name], expected[name])] == []
 
 
 def assert_rows_close(got, expected):
     """Loose enough for another order of sums, and far too tight for a lost clamp or bias."""
     assert got.shape == expected.shape and got.dtype == expected.dtype
+    got, expected = got.float(), expected.float()
     assert ((got - expected).norm(dim=-1) <= 0.02 * expected.norm(dim=-1)).all()
 
 
@@ -109,9 +149,7 @@ def test_a_pickled_tensor_keeps_its_values():
     assert isinstance(tensor, moefp8.FP8Tensor) and torch.equal(tensor.dequantize(), expected)
 
 
-@pytest.mark.skipif(
-    Version(transformers.__version__) < PICKLED_WITH, reason="pickled with a later transformers"
-)
+@needs_their_transformers
 @pytest.mark.parametrize("name", ["mixtral_gelu", "deepseek_v3", "gpt_oss"])
 @torch.no_grad()
 def test_a_pickled_model_runs_and_saves(name, tmp_path):
@@ -120,3 +158,81 @@ def test_a_pickled_model_runs_and_saves(name, tmp_path):
     assert_rows_close(copy.deepcopy(model)(*inputs).logits, expected)
     model.save_pretrained(tmp_path)
     assert_rows_close(moefp8.from_pretrained(tmp_path)(*inputs).logits, expected)
+
+
+@pytest.mark.filterwarnings("ignore:FP4Experts holds its weights in FP8")
+@pytest.mark.parametrize("name", ["fp4", "fp4_widened", "norm", "norm_first", "moe"])
+def test_a_module_of_the_second_release_is_whole(name, device):
+    module, inputs, expected, state, attributes = unpack(name)
+    assert {key: getattr(module, key) for key in attributes} == attributes
+    reloaded = copy.deepcopy(module)
+    reloaded.load_state_dict(state)
+    for each in (copy.deepcopy(module), reloaded, module):
+        assert_rows_close(each.to(device)(*(t.to(device) for t in inputs)).cpu(), expected)
+        assert_same_tensors(each.state_dict(), state)
+
+
+def test_the_second_releases_classes_keep_their_relations():
+    assert issubclass(moefp8.FP4Experts, moefp8.FP8Experts)
+    kinds = [type(unpack(name)[0]) for name in ("fp4", "fp4_widened", "norm")]
+    assert kinds == [moefp8.FP4Experts, moefp8.FP4Experts, moefp8.FP8Experts]
+
+
+def test_pickled_records_keep_their_values():
+    records, values, activation, x, activated = unpack("records")
+    assert [type(r) for r in records] == [moefp8.FP8Tensor, moefp8.FP8Tensor, moefp8.MXFP4Tensor]
+    for (data, scale), record, expected in zip(records, records, values, strict=True):
+        assert data is record.data and scale is record.scale
+        assert torch.equal(record.dequantize(), expected)
+    assert activation == moefp8.Activation(limit=0.5, limit_after=True)
+    torch.testing.assert_close(activation(*x), activated)
+
+
+# The release both pickled these models and saved them.
+SAVED = ["gpt_oss_mxfp4", "deepseek_v4_mxfp4", "own_mxfp4", "swapped", "swapped_llama4"]
+
+
+@needs_their_transformers
+@pytest.mark.parametrize(
+    "name", [*SAVED, "swapped_unfused", "loaded", "by_config", "optimized", "lora"]
+)
+@torch.no_grad()
+def test_a_model_of_the_second_release_is_whole(name, tmp_path):
+    model, inputs, expected, state, _ = unpack(name)
+    assert_same_tensors(model.state_dict(), state)
+    assert_rows_close(model(*inputs).logits, expected)
+    twin = copy.deepcopy(model)
+    twin.load_state_dict(state)
+    assert_rows_close(twin(*inputs).logits, expected)
+    answer = model.generate(input_ids=inputs[0], max_new_tokens=2, do_sample=False)
+    assert answer[0, inputs[0].shape[1]] == expected[0, -1].argmax()
+    if name != "lora":  # PEFT saves the adapter alone
+        model.save_pretrained(tmp_path)
+        assert_same_tensors(moefp8.from_pretrained(tmp_path).state_dict(), state)
+    if name in SAVED:
+        assert_same_tensors(read_tensors(tmp_path), read_tensors(SECOND / name))
+
+
+@pytest.mark.slow
+@needs_their_transformers
+def test_a_pickled_model_needs_no_import_before_it(tmp_path):
+    program = (
+        "import lzma, sys, torch\n"
+        "model, (tokens,), *_ = torch.load(lzma.open(sys.argv[1]), weights_only=False)\n"
+        "model.generate(tokens, max_new_tokens=2)\n"
+        "model.save_pretrained(sys.argv[2])"
+    )
+    command = sys.executable, "-c", program, SECOND / "optimized.pt.xz", tmp_path
+    subprocess.run(command, check=True, timeout=300)
+    assert_same_tensors(read_tensors(tmp_path), read_tensors(SECOND / "gpt_oss_mxfp4"))
+
+
+@pytest.mark.parametrize("name", [*SAVED, "converted"])
+@torch.no_grad()
+def test_a_checkpoint_of_the_second_release_loads_whole(name, tmp_path):
+    model, report = moefp8.from_pretrained(SECOND / name, dtype="float32", output_loading_info=True)
+    assert not any(report.values())
+    expected = load_file(SECOND / "logits.safetensors")[name]
+    assert_rows_close(model(torch.arange(8)[None]).logits, expected)
+    moefp8.from_pretrained(SECOND / name).save_pretrained(tmp_path)
+    assert_same_tensors(read_tensors(tmp_path), read_tensors(SECOND / name))

@@ -1,6 +1,5 @@
 """A step starts before `generate` asks for it, whatever the user's code then does to its token."""
 
-
 import pytest
 import torch
 from decoding import (
