@@ -1,35 +1,76 @@
-"""Overriding a method of one model, without the model referring to itself.
+"""Overriding a method of one model. This is the one way in which moefp8 does so.
 
 A bound method kept on the model would be a cycle, and its weights would outlive `del model`. A weak
 reference would be dead by the call in `load().save_pretrained(...)`. So the model keeps only the
-plain function, and its class binds that on each look-up. Other instances behave as before.
+plain function, and gets a subclass of the same name that binds it on each look-up. Nothing else is
+changed: `type(model).name` is the method as it was, and `type(model)(config)` an ordinary model.
 """
 
+import functools
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
-_KEPT = "_moefp8_{}"
-PLAIN_CLASS = "_moefp8_plain_class"  # on the subclass that `optimize` makes
+Function = Callable[..., Any]
+_KEPT = "_moefp8_{}"  # on the model: the method's overrides, the latest last
+_PLAIN_CLASS = "_moefp8_plain_class"  # on the subclass
+# transformers looks models and their source up by these, and writes them into checkpoints.
+_IDENTITY = ("__module__", "__qualname__", "__doc__", "__firstlineno__")
 
 
-def override(model: Any, name: str, function: Callable[..., Any]) -> None:
-    """Make `model.name(...)` call `function(model, ...)`, in copies and pickles of it too."""
-    kind = type(model)
-    # No pickle can name that subclass, so it is passed over unless it would hide the method.
-    owner = kind if name in vars(kind) else vars(kind).get(PLAIN_CLASS, kind)
+def override(model: Any, name: str, function: Function) -> None:
+    """Make `model.name(...)` call `function(model, ...)`, in copies and pickles of it too.
+
+    To repeat an override changes nothing, even if another has come since.
+    """
+    kind = _subclass(getattr(model, _PLAIN_CLASS, model.__class__))
+    if not isinstance(model, kind):  # another library may have put its own subclass on top
+        model.__class__ = kind
+    _bind(kind, name)
     vars(model).pop(name, None)
-    vars(model)[_KEPT.format(name)] = _Override(owner, name, function)
+    vars(model)[_KEPT.format(name)] = tuple(dict.fromkeys((*_overrides(model, name), function)))
 
 
-class _Override:
-    def __init__(self, owner: type, name: str, function: Callable[..., Any]) -> None:
-        self.owner, self.name, self.function = owner, name, function
-        if not isinstance(vars(owner).get(name), _Method):
-            setattr(owner, name, _Method(owner, name))
+def beneath(model: Any, name: str, function: Function) -> Function:
+    """The function that this override hides."""
+    earlier = (getattr(getattr(model, _PLAIN_CLASS), name), *_overrides(model, name))
+    return earlier[earlier.index(function) - 1]
 
-    def __reduce__(self) -> tuple[Any, ...]:  # another process must prepare the class again
-        return _Override, (self.owner, self.name, self.function)
+
+def restore(model: Any, name: str) -> None:
+    """Take back all overrides of this method."""
+    del vars(model)[_KEPT.format(name)]
+
+
+def _overrides(model: Any, name: str) -> tuple[Function, ...]:
+    return vars(model).get(_KEPT.format(name), ())
+
+
+@functools.cache
+def _subclass(plain: Any) -> type:
+    def reduce(model: Any, protocol: int) -> Any:
+        """No pickle can name the subclass."""
+        if type(model) is not kind:
+            return plain.__reduce_ex__(model, protocol)
+        names = [name for name, member in vars(kind).items() if isinstance(member, _Method)]
+        return _blank, (plain, names), model.__getstate__()
+
+    members = {key: getattr(plain, key) for key in _IDENTITY if hasattr(plain, key)}
+    members |= {_PLAIN_CLASS: plain, "__reduce_ex__": reduce}
+    kind = type(plain)(plain.__name__, (plain,), members)
+    return kind
+
+
+def _blank(plain: type, names: Iterable[str]) -> object:
+    """What a pickle or a copy is filled into. Pickles name this function."""
+    for name in names:
+        _bind(_subclass(plain), name)
+    return object.__new__(_subclass(plain))
+
+
+def _bind(owner: type, name: str) -> None:
+    if not isinstance(vars(owner).get(name), _Method):
+        setattr(owner, name, _Method(owner, name))
 
 
 class _Method:
@@ -38,8 +79,26 @@ class _Method:
         self.name, self.own = name, vars(owner).get(name)
 
     def __get__(self, model: Any, kind: type) -> Any:
-        if model is not None and (kept := vars(model).get(_KEPT.format(self.name))):
-            return types.MethodType(kept.function, model)
+        if model is not None and (kept := _overrides(model, self.name)):
+            return types.MethodType(kept[-1], model)
         if self.own is not None:
             return self.own.__get__(model, kind)
         return getattr(super(self.owner, kind if model is None else model), self.name)
+
+
+class _Override(tuple[Function, ...]):
+    """An override in the pickles of version 0.2.
+
+    They name transformers' class and give us no hold on the model, so that class must bind it.
+    """
+
+    pickled: tuple[Any, ...]
+
+    def __new__(cls, owner: type, name: str, function: Function) -> Self:
+        _bind(owner, name)
+        self = super().__new__(cls, (function,))
+        self.pickled = owner, name, function
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Override, self.pickled

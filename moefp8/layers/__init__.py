@@ -1,6 +1,5 @@
 """Modules that hold quantised weights."""
 
-from moefp8.layers import adapters  # noqa: F401 (it watches what PEFT wraps)
 from moefp8.layers.experts import FP8Experts
 from moefp8.layers.fp4_experts import FP4Experts
 from moefp8.layers.linear import FP8Linear

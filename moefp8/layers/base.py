@@ -7,12 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from moefp8.core import checks
+from moefp8.layers.adapters import Guarded
 from moefp8.reference import FP8
 
-MERGE_FIRST = (
-    "Merge the adapter into the BF16 model, and then swap its experts: "
-    "moefp8.replace_experts(PeftModel.from_pretrained(bf16_model, adapter).merge_and_unload())"
-)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size
 
 
@@ -21,7 +18,7 @@ def frozen(tensor: Tensor | None) -> Any:
     return None if tensor is None else nn.Parameter(tensor.detach(), requires_grad=False)
 
 
-class FP8Module(nn.Module):
+class FP8Module(Guarded):
     """Follows `.to(device)`, but keeps the tensors named in `exact` out of `.to(dtype)`."""
 
     exact: tuple[str, ...] = ()

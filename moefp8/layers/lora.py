@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 from peft.tuners import lora
 from torch import nn
 
-from moefp8.layers.base import MERGE_FIRST
+from moefp8.core.checks import MERGE_FIRST
 
 
 class FP8LoraLinear(lora.Linear):
@@ -21,7 +21,7 @@ class FP8LoraLinear(lora.Linear):
 
 
 def restrict(wrapper: nn.Module) -> None:
-    if type(wrapper) is not lora.Linear:
+    if type(wrapper) not in (lora.Linear, FP8LoraLinear):
         _refuse(f"{type(wrapper).__module__}.{type(wrapper).__name__}")
     wrapper.__class__ = FP8LoraLinear
 

@@ -27,7 +27,7 @@ def slow(*names):
 
 def assert_same_weights(got, expected):
     a, b = got.state_dict(), expected.state_dict()
-    assert type(got) is type(expected) and a.keys() == b.keys()
+    assert isinstance(got, type(expected)) and a.keys() == b.keys()
     assert [key for key in a if not same_bits(a[key], b[key])] == []
 
 

@@ -49,7 +49,7 @@ def test_every_route_gives_the_same_model(variant, device, tmp_path):
     swapped.save_pretrained(tmp_path / "saved", max_shard_size="1MB")
     loaded = moefp8.from_pretrained(source, device_map=device)
     loaded.save_pretrained(tmp_path / "resaved")
-    assert type(loaded) is type(exact)
+    assert isinstance(loaded, type(exact))
     assert_same_model(loaded, swapped)
     config = moefp8.FP8ExpertsConfig()
     assert_same_model(plain_load(source, device_map=device, quantization_config=config), swapped)

@@ -109,3 +109,23 @@ def test_an_adapter_with_a_float_copy_of_an_fp8_module_is_refused(whole, tmp_pat
     adapted(exact, tmp_path, target_modules=["q_proj"], modules_to_save=[whole])
     with pytest.raises(ValueError, match=f"modules_to_save cannot name.*{RECIPE}"):
         model.load_adapter(str(tmp_path))
+
+
+def test_merging_is_refused_where_an_fp8_layer_was_put_beneath_an_adapter():
+    base = torch.nn.Sequential(torch.nn.Linear(128, 128))
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"]))
+    base[0].base_layer = moefp8.FP8Linear.from_float(base[0].base_layer.weight)
+    with pytest.raises(ValueError, match="cannot be merged"):
+        model.merge_and_unload()
+
+
+def test_an_adapter_on_an_fp8_layer_copies_compiles_and_takes_a_second_one():
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    model, x = copy.deepcopy(peft.get_peft_model(linear_model(), config)), torch.randn(3, 128)
+    layer = model.base_model.model[0]
+    model.add_adapter("second", config)
+    with torch.no_grad():
+        through = torch.compile(lambda: layer.get_base_layer()(x), backend="eager", fullgraph=True)
+        assert torch.equal(through(), layer.base_layer(x))
+    with pytest.raises(ValueError, match="takes plain LoRA adapters"):
+        model.add_adapter("third", peft.LoraConfig(target_modules=["0"], use_dora=True))

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from torch import Tensor, nn
 
 from moefp8.checkpoint.weights import Packing
-from moefp8.core.checks import FLOATS
+from moefp8.core.checks import FLOATS, MERGE_FIRST
 from moefp8.hf.experts import trial
 from moefp8.hf.experts.activations import Gate, recognize
 from moefp8.hf.experts.callers import Call, ScaledInputs
@@ -30,7 +30,6 @@ from moefp8.hf.experts.shell import (
     trial_run,
 )
 from moefp8.layers import FP8Experts
-from moefp8.layers.base import MERGE_FIRST
 
 _UP = "up_proj"
 _NORM = "post_expert_norm"

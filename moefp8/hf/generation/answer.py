@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import Cache, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from moefp8.hf import methods
 from moefp8.hf.generation import decoder, obstacles, turns
 from moefp8.hf.generation.obstacles import Obstacle
 from moefp8.hf.generation.replica import shallow_copy
@@ -26,11 +27,13 @@ _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _SLOW = "generate runs without CUDA graphs, and so more slowly, because "
 
 
-def generate(model: Any, plain: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`plain.generate(model, *args, **kwargs)`, with graphs if they can hold it."""
+def generate(
+    model: Any, plain: methods.Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`plain(model, *args, **kwargs)`, with graphs if they can hold it."""
     graphs = decoder.of(model)
     try:
-        obstacles.check_class(plain)
+        obstacles.check_class(type(model))
         options = dict(**dict(zip(_POSITIONAL, args, strict=False)), **kwargs)
         settings = obstacles.settings_of(model, options)
         obstacles.check_call(model, settings, options)
@@ -40,9 +43,9 @@ def generate(model: Any, plain: Any, args: tuple[Any, ...], kwargs: dict[str, An
     else:
         given = any(isinstance(option, Cache) for option in options.values())
         answer = _Answer(model, graphs, given or bool(settings.return_dict_in_generate))
-        with graphs.lock, contextlib.closing(answer), _stand_in(answer, plain) as stand_in:
-            return plain.generate(stand_in, **options | answer.callbacks(options))
-    return plain.generate(model, *args, **kwargs)
+        with graphs.lock, contextlib.closing(answer), _stand_in(answer) as stand_in:
+            return plain(stand_in, **options | answer.callbacks(options))
+    return plain(model, *args, **kwargs)
 
 
 class _Answer:
@@ -142,9 +145,10 @@ class _Answer:
 
 
 @contextlib.contextmanager
-def _stand_in(answer: _Answer, plain: type) -> Iterator[Any]:
+def _stand_in(answer: _Answer) -> Iterator[Any]:
     """The model with the answer's forward. Other threads, and criteria, see the model as it is."""
-    stand_in = shallow_copy(answer.model, plain)
+    stand_in = shallow_copy(answer.model)
+    methods.restore(stand_in, "generate")  # token healing calls it again
     stand_in.forward = functools.wraps(answer.model.forward)(functools.partial(answer.forward))
     stand_in._compiled_call_impl = None  # that of `model.compile()` would call the model itself
     before = dict(vars(stand_in))

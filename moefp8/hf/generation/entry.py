@@ -1,7 +1,4 @@
-"""`optimize`, which changes a model's class for a subclass with another `generate`.
-
-A method stored on the model would keep it, and its memory, alive until the next garbage collection.
-"""
+"""`optimize`, which overrides a model's `generate`."""
 
 import functools
 from typing import Any, TypeVar
@@ -28,43 +25,45 @@ def optimize(model: Model) -> Model:
         raise TypeError(
             f"model must be a transformers model that can generate, got {type(model).__name__}"
         )
-    if not hasattr(inner, methods.PLAIN_CLASS):
-        plain, own = inner.__class__, getattr(inner.generate, "__func__", None)
-        inner.__class__ = _optimized(plain)
-        # The subclass would hide the `generate` that keeps expert-parallel ranks in step.
-        if own and own is not plain.generate and "generate" not in vars(inner):
-            methods.override(inner, "generate", own)
+    _install(inner)
     if decoder.on_gpu(inner):
         decoder.of(inner)
     return model
 
 
-@functools.cache
-def _optimized(plain: Any) -> type:
-    @functools.wraps(plain.generate)
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not decoder.on_gpu(self):
-            return plain.generate(self, *args, **kwargs)
-        return answer.generate(self, plain, args, kwargs)
+def _install(model: Any) -> None:
+    if "generate" not in vars(model):  # one that the user has put there stays
+        methods.override(model, "generate", _generate)
+    methods.override(model, "_apply", _apply)
+    methods.override(model, "__getstate__", _getstate)
 
-    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """`model.cpu()` must free all that the model has on the GPU."""
-        result = plain._apply(self, *args, **kwargs)
-        if decoder.ATTRIBUTE in vars(self) and not decoder.on_gpu(self):
-            decoder.of(self).forget()
-        return result
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        state = self.__getstate__()
-        return _blank, (plain,), {key: state[key] for key in state if key != decoder.ATTRIBUTE}
+# Pickles name the four functions below.
 
-    # transformers looks models up by these names, and writes them into checkpoints.
-    names = {key: getattr(plain, key) for key in ("__module__", "__qualname__", "__doc__")}
-    members = {"generate": generate, "_apply": apply, "__reduce_ex__": reduce}
-    members |= {methods.PLAIN_CLASS: plain}
-    return type(plain)(plain.__name__, (plain,), names | members)
+
+@functools.wraps(GenerationMixin.generate, assigned=["__doc__"])
+def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    plain = methods.beneath(model, "generate", _generate)
+    if not decoder.on_gpu(model):
+        return plain(model, *args, **kwargs)
+    return answer.generate(model, plain, args, kwargs)
+
+
+def _apply(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """`model.cpu()` must free all that the model has on the GPU."""
+    result = methods.beneath(model, "_apply", _apply)(model, *args, **kwargs)
+    if decoder.ATTRIBUTE in vars(model) and not decoder.on_gpu(model):
+        decoder.of(model).forget()
+    return result
+
+
+def _getstate(model: Any) -> dict[str, Any]:
+    state = methods.beneath(model, "__getstate__", _getstate)(model)
+    return {key: value for key, value in state.items() if key != decoder.ATTRIBUTE}
 
 
 def _blank(plain: type) -> object:
-    """What a pickle or a copy of an optimized model is filled into. Pickles name this function."""
-    return object.__new__(_optimized(plain))
+    """What an optimized model of version 0.2 is unpickled into."""
+    model: object = object.__new__(plain)
+    _install(model)
+    return model

@@ -29,9 +29,9 @@ _AS_WRITTEN: dict[str, Any] = {"_compiled_call_impl": None, "_forward_hooks": {}
 _VARIANTS = 256  # of the one compiled function, over all the models of a process
 
 
-def shallow_copy(module: nn.Module, kind: type | None = None) -> Any:
+def shallow_copy(module: nn.Module) -> Any:
     """Another module with the same attributes, weights and children."""
-    clone: Any = object.__new__(kind or type(module))
+    clone: Any = object.__new__(type(module))
     vars(clone).update(vars(module))
     return clone
 

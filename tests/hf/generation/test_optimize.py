@@ -302,7 +302,7 @@ def test_an_interrupted_call_leaves_a_whole_cache_and_a_working_model(launches):
 def test_the_model_still_pickles_and_saves(launches, tmp_path):
     fast, plain = pair()
     expected = forced(fast, prompts([4]), 3)
-    assert moefp8.optimize(fast) is fast and type(fast).__bases__ == (type(plain),)
+    assert moefp8.optimize(fast) is fast and type(fast) is type(plain)
     launches.clear()
     assert_same_logits(forced(pickle.loads(pickle.dumps(fast)), prompts([4]), 3), expected)
     assert launches
@@ -420,7 +420,7 @@ def test_expert_parallel_ranks_still_wait_for_each_other(on_gpu, monkeypatch, tm
             assert moefp8.optimize(model).generate(**prompts([4]), max_new_tokens=1) is True
     finally:
         dist.destroy_process_group()
-    assert sum("synced_gpus is set" in str(w.message) for w in caught) == on_gpu
+    assert sum("over several processes" in str(w.message) for w in caught) == on_gpu
 
 
 def test_what_generate_notes_on_the_model_stays_there(launches, monkeypatch):
