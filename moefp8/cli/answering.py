@@ -1,83 +1,110 @@
-"""What `generate` and `chat` share: the model, the prompt's tokens and the sampling options."""
+"""What `generate` and `chat` share: the model, and one answer from it."""
 
 import argparse
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jinja2
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from moefp8.cli.conversation import limits
+from moefp8.cli.conversation.memory import Memory
+from moefp8.cli.conversation.template import find_template
 from moefp8.cli.devices import choose_device
 from moefp8.cli.placement import place
+from moefp8.cli.streaming import TimedStreamer
 from moefp8.hf import from_pretrained, optimize
 from moefp8.hf.source import Source
 
-Message = dict[str, str]
+# Settings that training or another program left in the files, and that a user cannot undo here.
+_UNSET = (
+    # Other ways to decode than one sequence, token by token, from the usual cache.
+    *("num_beams", "num_return_sequences", "penalty_alpha", "dola_layers", "token_healing"),
+    *("constraints", "force_words_ids", "prompt_lookup_num_tokens", "assistant_early_exit"),
+    *("use_mtp", "use_cache", "cache_implementation", "prefill_chunk_size"),
+    # Records of every step, which nothing here reads.
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+    # Other limits, and an end that would hide a cut. The streamer looks for the stop strings.
+    *("max_length", "max_time", "forced_eos_token_id", "stop_strings"),
+)
+
+
+class Answer(NamedTuple):
+    text: str
+    speed: str
+    cut: str | None  # says so, if a limit ended it
+
+
+class Answerer:
+    """A model, ready for prompts like `first`. What it must refuse, it does before loading."""
+
+    def __init__(self, args: argparse.Namespace, tokenizer: Any, first: Tensor) -> None:
+        source = _source(args)
+        self.args, self.tokenizer = args, tokenizer
+        self.ends = limits.ends_of(source, tokenizer)
+        self.context = limits.context_length(source.config()[0])
+        self._room_after(first)
+        self.model = _load_model(args, self.ends)
+        self.memory = Memory(self.model.config)
+        if self.model.device.type == "cuda":  # compile now, and not in the middle of the answer
+            self.model.generate(**self._inputs(first), min_new_tokens=2, max_new_tokens=2)
+        if args.seed is not None:
+            torch.manual_seed(args.seed)
+
+    def answer(self, tokens: Tensor, stopped: Callable[[], bool] | None = None) -> Answer:
+        """Stream it. With `stopped`, which can end it, it is a turn that others may follow."""
+        room, wanted = self._room_after(tokens), self.args.max_new_tokens
+        inputs, streamer = self._inputs(tokens), TimedStreamer(self.tokenizer, self.ends)
+        if tokens.shape[1] >= limits.steady_length(self.model.config):
+            with torch.no_grad():  # dynamic RoPE keeps its longest length until it sees a short one
+                self.model(input_ids=inputs["input_ids"][:, :1])
+
+        def done(ids: Tensor, scores: Any, **unused: Any) -> Tensor:
+            return ids.new_full((1,), streamer.ended or bool(stopped and stopped())).bool()
+
+        output = self.model.generate(
+            **inputs,
+            **sampling(self.args),
+            **self.memory.take(tokens[0]),
+            max_new_tokens=min(wanted, room),
+            streamer=streamer,
+            stopping_criteria=[done],
+            return_dict_in_generate=bool(stopped),
+        )
+        if stopped:
+            self.memory.keep(output)
+        cut = None
+        if not streamer.ended and len(streamer.times) >= min(wanted, room):
+            full = f"the end of the model's context of {self.context:,} tokens"
+            cut = f"the answer was cut at {f'--max-new-tokens {wanted}' if wanted < room else full}"
+        return Answer(streamer.answer(), streamer.speed(), cut)
+
+    def _room_after(self, tokens: Tensor) -> int:
+        if not (length := tokens.numel()):
+            raise ValueError("the prompt is empty")
+        if length >= self.context:
+            raise limits.TooLong(
+                f"the prompt has {length:,} tokens, and the model takes {self.context:,} "
+                "with its answer"
+            )
+        return self.context - length
+
+    def _inputs(self, tokens: Tensor) -> dict[str, Tensor]:
+        tokens = tokens.to(self.model.device)
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
 def load_tokenizer(args: argparse.Namespace) -> Any:
-    """It first refuses all that can be refused before the weights are read."""
+    """With the model's chat template. It first refuses a bad device or format."""
     choose_device(args.device)
-    source = Source(args.model, {"revision": args.revision})
+    source = _source(args)
     source.declared()
-    return source.tokenizer(args.trust_remote_code)
-
-
-def load_model(args: argparse.Namespace, tokenizer: Any, like: Tensor) -> Any:
-    """The model, ready for prompts like these tokens, and with the seed set."""
-    if not like.numel():
-        raise ValueError("the prompt is empty")
-    device_map = place(args)
-    if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
-        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
-    model: Any = from_pretrained(
-        args.model, revision=args.revision, device_map=device_map, dtype=args.dtype
-    )
-    if hasattr(model, "thinker"):  # of a model that also speaks, the part that writes
-        model = model.thinker
-        settings = model.generation_config
-        settings.eos_token_id = settings.eos_token_id or tokenizer.eos_token_id
-    if GenerationMixin not in type(model).__mro__:
-        kind = type(model).__name__
-        raise ValueError(f"{args.model} is a {kind}, which does not generate text token by token")
-    # Settings that training or another program left in the files, and that a user cannot undo here.
-    settings = model.generation_config
-    settings.use_cache, settings.cache_implementation, settings.num_beams = True, None, 1
-    settings.num_return_sequences = 1
-    for config in (model.config, model.config.get_text_config(decoder=True)):
-        if getattr(config, "output_router_logits", False):
-            config.output_router_logits = False
-    if not args.eager:
-        optimize(model)
-    if model.device.type == "cuda":  # compile now, and not in the middle of the answer
-        model.generate(**inputs_of(like, model), min_new_tokens=2, max_new_tokens=2)
-    if args.seed is not None:
-        torch.manual_seed(args.seed)
-    return model
-
-
-def opening(tokenizer: Any, system: str | None) -> list[Message]:
-    """The messages that come before the user's first."""
-    if system is None:
-        return []
-    if not tokenizer.chat_template:
-        raise ValueError("--system needs a chat template, and this model has none")
-    messages, question = [{"role": "system", "content": system}], [{"role": "user", "content": "?"}]
-    other = [{"role": "system", "content": f"{system}?"}]
-    if _rendered(tokenizer, messages + question) == _rendered(tokenizer, other + question):
-        raise ValueError("--system would have no effect: this model's chat template leaves it out")
-    return messages
-
-
-def chat_tokens(tokenizer: Any, messages: list[Message]) -> Tensor:
-    text = _rendered(tokenizer, messages)
-    return tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
-
-
-def inputs_of(tokens: Tensor, model: Any) -> dict[str, Tensor]:
-    tokens = tokens.to(model.device)
-    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    tokenizer = source.tokenizer(args.trust_remote_code)
+    tokenizer.model_max_length = limits.UNLIMITED  # or it warns of a length that does not count
+    if not getattr(args, "raw", False):
+        tokenizer.chat_template = find_template(source, tokenizer)
+    return tokenizer
 
 
 def sampling(args: argparse.Namespace) -> dict[str, Any]:
@@ -89,8 +116,26 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
     return {"do_sample": True, **given} if given else {}
 
 
-def _rendered(tokenizer: Any, messages: list[Message]) -> str:
-    try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except jinja2.TemplateError as error:
-        raise ValueError(f"the model's chat template refuses the messages: {error}") from error
+def _source(args: argparse.Namespace) -> Source:
+    return Source(args.model, {"revision": args.revision})
+
+
+def _load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
+    device_map = place(args)
+    if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
+        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
+    whole: Any = from_pretrained(
+        args.model, revision=args.revision, device_map=device_map, dtype=args.dtype
+    )
+    model = getattr(whole, "thinker", whole)  # of a model that also speaks, the part that writes
+    if GenerationMixin not in type(model).__mro__:
+        kind = type(model).__name__
+        raise ValueError(f"{args.model} is a {kind}, which does not generate text token by token")
+    settings = model.generation_config = whole.generation_config
+    vars(settings).update(dict.fromkeys(vars(settings).keys() & _UNSET))
+    settings.eos_token_id = [*ends.tokens] or None
+    settings.pad_token_id = next(iter(ends.tokens), None)  # one sequence is never padded
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        if getattr(config, "output_router_logits", False):
+            config.output_router_logits = False
+    return model if args.eager else optimize(model)

@@ -6,98 +6,54 @@ import importlib
 import signal
 import sys
 from collections.abc import Iterator
-from typing import Any
-
-import torch
-from torch import Tensor
-from transformers import DynamicLayer
 
 from moefp8.cli import answering
-from moefp8.cli.streaming import TimedStreamer
+from moefp8.cli.conversation.limits import TooLong
+from moefp8.cli.conversation.template import Message, Template, has_template
 from moefp8.cli.text import decoded
-from moefp8.hf.generation import CACHE_NAMES
 
-HELP = "Ctrl-C stops an answer. /clear forgets the conversation, and /exit or Ctrl-D ends it."
-
-
-class TooLong(ValueError):
-    """The conversation has outgrown the model."""
-
-
-class Conversation:
-    """The messages so far, and a cache of their tokens."""
-
-    def __init__(self, model: Any, tokenizer: Any, args: argparse.Namespace) -> None:
-        self.model, self.tokenizer, self.args = model, tokenizer, args
-        self.clear()
-
-    def clear(self) -> None:
-        self.messages = answering.opening(self.tokenizer, self.args.system)
-        self.cache: dict[str, Any] = {}  # as an argument of generate
-        self.cached = torch.zeros(0, dtype=torch.long)
-
-    def answer(self, question: str) -> str:
-        """Stream the answer, and return its figures. A turn that fails is not remembered."""
-        messages = [*self.messages, {"role": "user", "content": question}]
-        tokens = answering.chat_tokens(self.tokenizer, messages)
-        length = tokens.shape[1]
-        config = self.model.config.get_text_config(decoder=True)
-        limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        if length >= limit:
-            raise TooLong(f"that makes {length:,} tokens, and the model takes {limit:,}")
-        cache, streamer = self._take_cache(tokens[0]), TimedStreamer(self.tokenizer)
-        with _interruption() as interrupted:
-            output = self.model.generate(
-                **answering.inputs_of(tokens, self.model),
-                **answering.sampling(self.args),
-                **cache,
-                max_new_tokens=min(self.args.max_new_tokens, limit - length),
-                streamer=streamer,
-                stopping_criteria=[lambda ids, _: ids.new_full((1,), bool(interrupted)).bool()],
-                return_dict_in_generate=True,
-            )
-        self.messages = [*messages, {"role": "assistant", "content": streamer.answer()}]
-        self.cache = next(({name: output[name]} for name in CACHE_NAMES if name in output), {})
-        self.cached = output.sequences[0, :-1].cpu()  # the model has not read its last token
-        return f"{'stopped; ' if interrupted else ''}{streamer.speed()}"
-
-    def _take_cache(self, tokens: Tensor) -> dict[str, Any]:
-        """As much of the cache as `tokens` begin with. A template may rewrite earlier turns."""
-        taken, self.cache = self.cache, {}
-        most = min(len(self.cached), len(tokens) - 1)
-        shared = int((self.cached[:most] == tokens[:most]).cumprod(0).sum())
-        if surplus := len(self.cached) - shared:
-            for cache in taken.values():
-                # A window or a recurrent state cannot go back.
-                if not shared or any(type(layer) is not DynamicLayer for layer in cache.layers):
-                    return {}
-                cache.crop(-surplus)
-        return taken
+HELP = (
+    "Ctrl-C stops an answer. /clear forgets the conversation, /help says this, "
+    "and /exit or Ctrl-D ends it."
+)
 
 
 def run(args: argparse.Namespace) -> int:
     tokenizer = answering.load_tokenizer(args)
-    if not tokenizer.chat_template:
+    if not has_template(tokenizer):
         raise ValueError(f"{args.model} has no chat template: use moefp8 generate")
-    greeting = [*answering.opening(tokenizer, args.system), {"role": "user", "content": "Hello"}]
-    model = answering.load_model(args, tokenizer, answering.chat_tokens(tokenizer, greeting))
-    conversation = Conversation(model, tokenizer, args)
+    template = Template(tokenizer, args.system)
+    answerer = answering.Answerer(args, tokenizer, template.tokens([("user", "Hello")]))
+    messages: list[Message] = []
     _note(HELP)
     for line in _lines():
         command = line.strip()
         if command == "/exit":
             break
         try:
-            if command == "/clear":
-                conversation.clear()
+            if command == "/help":
+                _note(HELP)
+            elif command == "/clear":
+                messages = []
+                answerer.memory.clear()
             elif command:
-                _note(f"[{conversation.answer(line)}]")
+                messages = _turn(answerer, template, [*messages, ("user", line)])
         except TooLong as error:
             _note(f"moefp8: {error}. Write less, or /clear the conversation.")
         except KeyboardInterrupt:
             print(flush=True)
             _note("[stopped, and the question is forgotten]")
     return 0
+
+
+def _turn(answerer: answering.Answerer, template: Template, asked: list[Message]) -> list[Message]:
+    """The messages with their answer."""
+    tokens = template.tokens(asked)
+    with _interruption() as interrupted:
+        answer = answerer.answer(tokens, stopped=lambda: bool(interrupted))
+    remarks = "stopped" if interrupted else answer.cut, answer.speed
+    _note(f"[{'; '.join(filter(None, remarks))}]")
+    return [*asked, ("assistant", answer.text)]
 
 
 def _lines() -> Iterator[str]:

@@ -1,8 +1,13 @@
 """`moefp8 check MODEL --accuracy`."""
 
 import argparse
+import functools
 import gc
 import math
+from collections.abc import Callable
+from typing import Any
+
+from tqdm.auto import tqdm
 
 from moefp8.cli.devices import choose_device_map
 from moefp8.cli.text import decoded
@@ -29,15 +34,20 @@ def check_accuracy(args: argparse.Namespace) -> bool:
     # One model at a time, since the two may not fit together.
     device_map = choose_device_map(args.device)
     model = load_unquantized(opened, device_map=device_map)
-    dtype, exact = model.dtype, accuracy.predict(model, texts)
+    dtype, floats = model.dtype, str(model.dtype).removeprefix("torch.")
+    exact = accuracy.predict(model, texts, _progress(floats))
     del model
     gc.collect()
     model = from_pretrained(args.model, revision=args.revision, device_map=device_map, dtype=dtype)
-    rounded = accuracy.predict(model, texts)
+    rounded = accuracy.predict(model, texts, _progress("FP8"))
     if exact[0].shape != rounded[0].shape:
         raise ValueError(f"{source.name} and {original.name} have different vocabularies")
 
     result = accuracy.compare(texts, exact, rounded)
     read = args.text or "moefp8's sample text"
-    print(f"FP8 against {str(dtype).removeprefix('torch.')}, on {read}:\n{result}")
+    print(f"FP8 against {floats}, on {read}:\n{result}")
     return math.isfinite(result.kl)
+
+
+def _progress(kind: str) -> Callable[..., Any]:
+    return functools.partial(tqdm, desc=f"Reading in {kind}", unit="window")

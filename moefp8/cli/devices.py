@@ -27,6 +27,7 @@ def choose_device_map(name: str | None) -> str | torch.device:
 
 def describe_path(device: torch.device) -> str:
     if reason := kernels.why_not(device):
-        return f"PyTorch, which is slow, because {reason}"
+        # On a CPU it decodes faster than BF16 does.
+        return f"PyTorch{'' if device.type == 'cpu' else ', which is slow'}, because {reason}"
     loop = LOOP_NAMES[support.path(device).loop]
     return f"{loop} kernels on {torch.cuda.get_device_name(device)}"

@@ -4,8 +4,8 @@ import argparse
 import sys
 
 from moefp8.cli import answering
+from moefp8.cli.conversation.template import Template, has_template
 from moefp8.cli.devices import describe_path
-from moefp8.cli.streaming import TimedStreamer
 from moefp8.cli.text import decoded
 from moefp8.layers import FP8Experts
 
@@ -13,20 +13,21 @@ from moefp8.layers import FP8Experts
 def run(args: argparse.Namespace) -> int:
     prompt = _prompt(args.prompt)
     tokenizer = answering.load_tokenizer(args)
-    messages = [*answering.opening(tokenizer, args.system), {"role": "user", "content": prompt}]
-    if tokenizer.chat_template and not args.raw:
-        tokens = answering.chat_tokens(tokenizer, messages)
+    worded = not args.raw and has_template(tokenizer)
+    if worded:
+        tokens = Template(tokenizer, args.system).tokens([("user", prompt)])
+    elif args.system is not None:
+        raise ValueError("--system needs a chat template, and this model has none")
     else:
         tokens = tokenizer(prompt, return_tensors="pt").input_ids
-    model = answering.load_model(args, tokenizer, tokens)
-
-    streamer = TimedStreamer(tokenizer)
-    model.generate(
-        **answering.inputs_of(tokens, model),
-        **answering.sampling(args),
-        max_new_tokens=args.max_new_tokens,
-        streamer=streamer,
-    )
+    answerer = answering.Answerer(args, tokenizer, tokens)
+    if not (worded or args.raw):
+        print(
+            "moefp8: this model has no chat template, so it continues the prompt", file=sys.stderr
+        )
+    model, answer = answerer.model, answerer.answer(tokens)
+    if answer.cut:
+        print(f"moefp8: {answer.cut}", file=sys.stderr)
 
     devices = {m.down_proj.device for m in model.modules() if isinstance(m, FP8Experts)}
     paths = {describe_path(device) for device in devices if device.type != "meta"}
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         paths.add("offloaded experts, which are slow")
     print(
         f"Weights: {model.get_memory_footprint() / 2**20:,.0f} MiB\n"
-        f"Speed:   {streamer.speed()}\n"
+        f"Speed:   {answer.speed}\n"
         f"Path:    {'; '.join(sorted(paths))}",
         file=sys.stderr,
     )

@@ -2,63 +2,65 @@
 
 import sys
 import time
-from typing import Any
+from typing import Any, TextIO
 
 from torch import Tensor
-from transformers import TextStreamer
+from transformers.generation import BaseStreamer
+
+from moefp8.cli.conversation.limits import Ends
 
 START, CHANNEL, MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 
 
-class TimedStreamer(TextStreamer):
-    """Prints an answer, and notes when each token came.
+class TimedStreamer(BaseStreamer):
+    """Prints an answer up to its end, and notes when each token came.
 
     gpt-oss writes several messages, each after a header that names its channel. Only `final` is the
     answer, so the others, such as its reasoning, go to standard error.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        super().__init__(tokenizer, skip_prompt=True, **options)
+    def __init__(self, tokenizer: Any, ends: Ends | None = None) -> None:
+        self.tokenizer, self.ends = tokenizer, ends or Ends()
         self.start = time.perf_counter()
         self.times: list[float] = []
-        self._answer: list[int] = []
-        self._has_channels = CHANNEL in str(tokenizer.chat_template)
+        self.ended = False  # by the model, and not at a limit
+        self._prompted = False
+        self._has_channels = CHANNEL in str(getattr(tokenizer, "chat_template", None))
         self._header: list[int] | None = None  # while one is being written
-        self._aside = False
+        self._messages = [_Message(tokenizer, self.ends.strings, sys.stdout)]
 
     def put(self, value: Tensor) -> None:
-        if self.next_tokens_are_prompt:
-            return super().put(value)
-        for token in value.flatten().tolist():
+        tokens = value.flatten().tolist() if self._prompted else []
+        self._prompted = True
+        for token in tokens:
+            if self.ended:  # generate may hear of a stop string a step late
+                return
             self.times.append(time.perf_counter())
             mark = self._has_channels and self.tokenizer.convert_ids_to_tokens(token)
-            if mark in (START, CHANNEL):
-                self._end_message()
+            if token in self.ends.tokens:
+                self.ended = True
+            elif mark in (START, CHANNEL):
                 self._header = []
             elif self._header is None:
-                if not self._aside:
-                    self._answer.append(token)
-                super().put(value.new_tensor([token]))
+                self.ended = self._messages[-1].add(token)
             elif mark == MESSAGE:
-                self._aside = not self._text(self._header).lstrip().startswith("final")
+                final = _decode(self.tokenizer, self._header).lstrip().startswith("final")
+                self._messages[-1].close()
+                stream = sys.stdout if final else sys.stderr
+                self._messages.append(_Message(self.tokenizer, self.ends.strings, stream))
                 self._header = None
             else:
                 self._header.append(token)
 
     def end(self) -> None:
+        self.ended |= self._messages[-1].close()
         if self._header:  # cut short, or not a header after all
-            print(self._text(self._header), file=sys.stderr)
-        if self._aside:
-            self._end_message()
-        super().end()
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        stream = sys.stderr if self._aside else sys.stdout
-        print(text, end="\n" if stream_end else "", file=stream, flush=True)
+            print(_decode(self.tokenizer, self._header), file=sys.stderr)
+        if not self.answer():
+            print(flush=True)
 
     def answer(self) -> str:
-        return self._text(self._answer)
+        return "".join(message.text for message in self._messages if message.stream is sys.stdout)
 
     def speed(self) -> str:
         first = f"first token after {self.times[0] - self.start:.2f} s"
@@ -67,10 +69,54 @@ class TimedStreamer(TextStreamer):
         rate = steps / (self.times[-1] - self.times[0])
         return f"{first}, then {rate:.1f} tokens/s ({len(self.times)} tokens)"
 
-    def _end_message(self) -> None:
-        if self.token_cache:
-            super().end()
-        self.next_tokens_are_prompt = self._aside = False
 
-    def _text(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, **self.decode_kwargs))
+class _Message:
+    """Prints text once it is sure: in whole characters, and not the start of a stop string."""
+
+    def __init__(self, tokenizer: Any, stops: tuple[str, ...], stream: TextIO) -> None:
+        self.tokenizer, self.stops, self.stream = tokenizer, stops, stream
+        self.text = ""  # that has been printed
+        self._before: list[int] = []  # a token's text depends on what it follows
+        self._waiting: list[int] = []
+        # Each character that is held back, and whether it shows. Those of special tokens do not,
+        # but a stop string may name them.
+        self._held: list[tuple[str, bool]] = []
+        self._stopped = False
+
+    def add(self, token: int) -> bool:
+        """Whether a stop string has ended the message."""
+        self._waiting.append(token)
+        text = self._new_text()
+        if not text and self.stops:
+            self._held += [(char, False) for char in _decode(self.tokenizer, [token], special=True)]
+        elif text and not text.endswith("\ufffd"):
+            self._held += [(char, True) for char in text]
+            self._before, self._waiting = self._waiting, []
+        return self._release(last=False)
+
+    def close(self) -> bool:
+        if not self._stopped:
+            self._held += [(char, True) for char in self._new_text()]
+            self._release(last=True)
+        if self.text:
+            print(file=self.stream, flush=True)
+        return self._stopped
+
+    def _new_text(self) -> str:
+        known = _decode(self.tokenizer, self._before)
+        return _decode(self.tokenizer, self._before + self._waiting)[len(known) :]
+
+    def _release(self, last: bool) -> bool:
+        held = "".join(char for char, _ in self._held)
+        found = [held.index(stop) for stop in self.stops if stop in held]
+        begun = (i for i in range(len(held)) if any(s.startswith(held[i:]) for s in self.stops))
+        sure = min(found) if found else len(held) if last else next(begun, len(held))
+        text = "".join(char for char, shows in self._held[:sure] if shows)
+        self.text, self._held, self._stopped = self.text + text, self._held[sure:], bool(found)
+        print(text, end="", file=self.stream, flush=True)
+        return self._stopped
+
+
+def _decode(tokenizer: Any, tokens: list[int], special: bool = False) -> str:
+    options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+    return str(tokenizer.decode(tokens, **options)) if tokens else ""

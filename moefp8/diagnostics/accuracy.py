@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -43,22 +43,24 @@ def windows(tokenizer: Any, text: str | None = None) -> list[Tensor]:
     count = SAMPLE_WINDOWS if text is None else MAX_WINDOWS
     if text is None:
         text = resources.files(__package__).joinpath("sample.txt").read_text("utf-8")
-    tokens = torch.tensor(tokenizer(text).input_ids[: WINDOW * count])
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids[: WINDOW * count])
     if len(tokens) < 2:
         raise ValueError(f"the text must have at least 2 tokens, got {len(tokens)}")
     return [window for window in tokens.split(WINDOW) if len(window) > 1]
 
 
 @torch.no_grad()
-def predict(model: Any, texts: Sequence[Tensor]) -> list[Tensor]:
-    """The logits [tokens, vocabulary] of each window, on the CPU."""
+def predict(
+    model: Any, texts: Sequence[Tensor], progress: Callable[..., Any] = iter
+) -> list[Tensor]:
+    """The logits [tokens, vocabulary] of each window, on the CPU. `progress` wraps `texts`."""
     for part in model.modules():  # the model itself, or the part of it that reads and writes text
         reads = "input_ids" in inspect.signature(part.forward).parameters
         if reads and getattr(part, "get_output_embeddings", lambda: None)() is not None:
             size = part.get_input_embeddings().weight.shape[0]
             if (largest := max(int(text.max()) for text in texts)) >= size:
                 raise ValueError(f"the tokenizer gives id {largest}, and the model has {size} ids")
-            inputs = (text[None].to(part.device) for text in texts)
+            inputs = (text[None].to(part.device) for text in progress(texts))
             return [part(input_ids=ids, use_cache=False).logits[0].cpu() for ids in inputs]
     raise ValueError(f"{type(model).__name__} does not predict text")
 

@@ -1,6 +1,5 @@
 """The options of `moefp8 generate`, and `moefp8 chat`."""
 
-import io
 import json
 import os
 import re
@@ -10,73 +9,18 @@ import sys
 
 import pytest
 import torch
-from decoding import FAMILIES, count_launches
+from chats import answer, with_template
+from decoding import count_launches
 from tiny_families import family_model
-from tiny_models import saved_model
 from tiny_tokenizer import channel_tokenizer, save_tokenizer
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
-import moefp8
-from moefp8.cli import answering, main
+from moefp8.cli import answering
 from moefp8.cli.streaming import TimedStreamer
 from moefp8.cli.text import decoded
 from moefp8.hf.generation import decoder, replica
 
 pytestmark = pytest.mark.filterwarnings("error:moefp8")
-SETTINGS = {"num_hidden_layers": 1, "eos_token_id": None, "max_position_embeddings": 40}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    torch.manual_seed(0)
-    return save_tokenizer(saved_model(tmp_path_factory.mktemp("model"), "mixtral", **SETTINGS))
-
-
-@pytest.fixture
-def run(folder, capsys, monkeypatch):
-    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-
-    def run(command, *arguments, stdin=b"", model=folder):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        options = ["--max-new-tokens", 4, "--device", "cpu", "--dtype", "float32"]
-        code = main([str(word) for word in (command, model, *options, *arguments)])
-        return code, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def read(monkeypatch):
-    """The tokens of each pass that the model of a command makes over more than one."""
-    passes = []
-
-    def note(module, args):
-        if args[0].shape[1] > 1:
-            passes.append(" ".join(f"w{token}" for token in args[0][0].tolist()))
-
-    def load(*args, **kwargs):
-        model = moefp8.from_pretrained(*args, **kwargs)
-        model.get_input_embeddings().register_forward_pre_hook(note)
-        return model
-
-    monkeypatch.setattr(answering, "from_pretrained", load)
-    return passes
-
-
-def answer(folder, prompt, **options):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokens = tokenizer(prompt, return_tensors="pt").input_ids
-    model = moefp8.from_pretrained(folder, dtype=torch.float32)
-    torch.manual_seed(7)
-    mask = torch.ones_like(tokens)
-    output = model.generate(tokens, attention_mask=mask, max_new_tokens=4, **options)
-    return tokenizer.decode(output[0, tokens.shape[1] :])
-
-
-def with_template(folder, template, family="mixtral"):
-    save_tokenizer(saved_model(folder, family, **FAMILIES[family] | SETTINGS))
-    (folder / "chat_template.jinja").write_text(template)
-    return folder
 
 
 @pytest.mark.parametrize("option", [{"temperature": 5.0}, {"top_p": 0.7}, {"top_k": 9}])
@@ -161,6 +105,10 @@ def test_the_fast_way_is_the_default(command, prompt, run, monkeypatch):
         ("generation_config.json", {"use_cache": False}),
         ("generation_config.json", {"cache_implementation": "static"}),
         ("generation_config.json", {"num_beams": 2, "num_return_sequences": 2}),
+        ("generation_config.json", {"max_time": 1e-9, "forced_eos_token_id": 9}),
+        ("generation_config.json", {"penalty_alpha": 0.5, "token_healing": True}),
+        ("generation_config.json", {"prompt_lookup_num_tokens": 2, "prefill_chunk_size": 1}),
+        ("generation_config.json", {"output_hidden_states": True, "return_dict_in_generate": True}),
         ("config.json", {"output_router_logits": True}),
     ],
 )
@@ -218,20 +166,20 @@ def test_chat_follows_a_template_that_rewrites_earlier_turns(family, again, run,
     assert out.splitlines()[1] == answer(model, "w5 w6 w4 w7")
 
 
-def test_chat_keeps_only_the_final_channel_as_the_answer(run, read, monkeypatch):
+def test_chat_keeps_only_the_final_channel_as_the_answer(run, read, says, monkeypatch):
     tokenizer = channel_tokenizer()
     thought = "<|channel|> analysis <|message|> w8 <|end|> <|start|> assistant"
     script = tokenizer.encode(f"{thought} <|channel|> final <|message|> w9")
-
-    def recite(args):
-        left = iter(script)
-        return {"prefix_allowed_tokens_fn": lambda batch, tokens: [next(left)]}
-
     monkeypatch.setattr(answering, "load_tokenizer", lambda args: tokenizer)
-    monkeypatch.setattr(answering, "sampling", recite)
+    says(script)
     code, out, err = run("chat", "--max-new-tokens", len(script), stdin=b"w5 w6\nw7\n")
     assert (code, out) == (0, "w9\nw9\n") and err.splitlines().count("w8") == 2
     assert read == ["w5 w6", "w9 w7"]
+
+
+def test_help_is_answered_and_never_reaches_the_model(run, read):
+    code, out, err = run("chat", stdin=b" /help\n")
+    assert (code, out, read) == (0, "", []) and err.count("/clear forgets") == 2
 
 
 @pytest.mark.parametrize("presses", [1, 2])

@@ -55,7 +55,7 @@ def test_generate_prints_the_models_answer_and_nothing_else(options, prompt, mod
     inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     answer = moefp8.from_pretrained(model).generate(**inputs, max_new_tokens=5)[0, len(prompt) :]
     assert (code, out) == (0, tokenizer.decode(answer) + "\n")
-    assert "tokens/s" in err and "Path:    PyTorch" in err
+    assert "tokens/s" in err and "Path:    PyTorch, because" in err
 
 
 def test_convert_then_generate(model, tmp_path, capsys):
@@ -126,6 +126,12 @@ def test_accuracy_on_a_users_text_and_on_an_fp8_checkpoint(model, tmp_path, caps
     own_text = ("--text", tmp_path / "windows.txt")
     assert figures(tmp_path / "fp8", "--against", model, *own_text) == [tokens, kl]
     assert "--against" in run(capsys, "check", tmp_path / "fp8", "--accuracy")[2]
+
+
+def test_accuracy_shows_its_progress_through_each_model(model, capsys):
+    code, out, err = run(capsys, "check", model, "--accuracy", "--device", "cpu")
+    assert code == 0 and "Reading" not in out
+    assert re.search(r"bfloat16.* 0/4 .*bfloat16.* 4/4 .*FP8.* 0/4 .*FP8.* 4/4 ", err, re.DOTALL)
 
 
 def test_accuracy_says_that_it_does_not_use_token_counts(model, capsys):

@@ -179,6 +179,11 @@ class Source:
             warnings.warn(f"the adapter in {self.folder} is not applied", stacklevel=1)
         return Checkpoint(self.folder, "missing" if self._local else _UNCACHED)
 
+    def side_settings(self, name: str) -> dict[str, Any]:
+        """What a JSON file beside the config holds, if there is one."""
+        self._fetch(name, quiet=True)
+        return read_json(self.folder / name) if self._has(name) else {}
+
     def side_files(self) -> list[Path]:
         """The tokenizer, the processor, the licence: whatever is not the weights or about them."""
         self._fetch("*", skip=(*WEIGHT_FILES, "*/*"), quiet=True)

@@ -1,0 +1,1 @@
+"""What a checkpoint says about conversations, and what may be kept from one turn to the next."""
