@@ -15,6 +15,7 @@ from moefp8.diagnostics.selftest import FLOAT_BOUND, WIDTH, random_routing, self
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.experts.callers import Call
+from moefp8.hf.experts.trial import top_k_of
 from moefp8.hf.random_weights import random_experts
 from moefp8.hf.source import Source, skeleton
 from moefp8.layers import FP4Experts
@@ -23,7 +24,6 @@ from moefp8.quant import quantize_mxfp4
 GPU_TOKENS, CPU_TOKENS = (1, 32, 256, 4096), (1, 16, 128)
 GPU_ROUTINGS = 8  # one routing's experts would stay in the L2 cache from call to call
 GATHER_LIMIT = 4 << 30  # bytes: batched_mm copies an expert's weights for each of its tokens
-_TOP_K = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
 Batch = tuple[Tensor, Tensor, Tensor]
 
 
@@ -34,7 +34,9 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     model = skeleton(config)
     forms = find_experts(model)
     name, form = next(iter(forms.items()))
-    top_k = _top_k(model, name)
+    exact = model.get_submodule(name)
+    if not (top_k := top_k_of(exact, model.get_submodule(name.rpartition(".")[0]))):
+        raise ValueError("the config does not say how many experts a token takes")
     # The dtype that `precompile` takes by default, so that its cache serves this command too.
     dtype = config.dtype if config.dtype in checks.FLOATS else torch.bfloat16
     kind = f"fused {form.activation or 'SwiGLU'}" if form.fused else "their own code, not fused"
@@ -57,7 +59,6 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     if needed > free:
         print(f"Not timed: it takes {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
         return True
-    exact = model.get_submodule(name)
     random_experts(exact, form, device)
     layer = _mxfp4_layer(exact, form) if mxfp4 else form.build(exact)
 
@@ -104,15 +105,6 @@ def _called(module: Any, form: ExpertsForm) -> Any:
     if form.call is Call.FLAT_ROUTING:
         return lambda x, ids, gates: module(x[None], ids, gates)[0]
     return module
-
-
-def _top_k(model: Any, experts: str) -> int:
-    block = model.get_submodule(experts.rpartition(".")[0])
-    holders = (*block.modules(), model.config.get_text_config())
-    for value in (getattr(holder, name, None) for name in _TOP_K for holder in holders):
-        if isinstance(value, int):
-            return value
-    raise ValueError("the config does not say how many experts a token takes")
 
 
 def _batch(form: ExpertsForm, tokens: int, top_k: int, device: torch.device) -> Batch:

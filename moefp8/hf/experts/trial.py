@@ -29,6 +29,8 @@ _SIZES = (1e-3, 0.3, 1.0, 5.0, 100.0, 3e3)  # of tokens: from a norm's epsilon t
 _GATES = (1.0, 1e-3, 20.0, 0.1, 1.0)  # the most in a token's gates
 # Of each token's error, and of the mean factor. Both allow for a module that rounds to BF16.
 _TOLERANCE, _DRIFT = 0.02, 0.004
+# The plainest name comes last, since in an old config it is a setting for sampling.
+_TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k", "top_k")
 
 
 def same_result(module: nn.Module, block: nn.Module, form: ExpertsForm) -> bool:
@@ -43,7 +45,8 @@ def same_result(module: nn.Module, block: nn.Module, form: ExpertsForm) -> bool:
         shell.config = copy.copy(shell.config)
         compat.set_experts_implementation(shell.config, "eager")
 
-    top_k = top_k_of(module, block)
+    # The model's own, since code may depend on it, or treat later choices in another way.
+    top_k = top_k_of(module, block) or 2
     tokens = max(len(_SIZES), ceil_div(form.experts, top_k))  # enough to reach every expert
     x = _in_bf16(draw(tokens, form.hidden) * _cycled(_SIZES, tokens) / form.hidden**0.5)
     ours = functools.partial(_experts, form, leaves)
@@ -60,11 +63,11 @@ def same_result(module: nn.Module, block: nn.Module, form: ExpertsForm) -> bool:
     return bool((error.norm(dim=1) <= _TOLERANCE * sizes).all() and drift.abs() <= _DRIFT)
 
 
-def top_k_of(module: nn.Module, block: nn.Module) -> int:
-    """The model's own, if it says. Code may depend on it, or treat later choices in another way."""
-    config = getattr(module, "config", None)
-    said = getattr(block, "top_k", None), getattr(config, "num_experts_per_tok", None)
-    return next((k for k in said if isinstance(k, int) and k > 0), 2)
+def top_k_of(module: nn.Module, block: nn.Module) -> int | None:
+    """How many experts a token takes, if the experts' block or their config says."""
+    holders = *block.modules(), getattr(module, "config", None)
+    said = (getattr(holder, name, None) for holder in holders for name in _TOP_K)
+    return next((k for k in said if isinstance(k, int) and k > 0), None)
 
 
 def _cycled(values: tuple[float, ...], rows: int) -> Tensor:
