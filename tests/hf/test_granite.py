@@ -1,18 +1,24 @@
-"""A real model: what FP8 experts cost Granite, in accuracy, disk and memory."""
+"""A real model: what Granite answers, and what FP8 experts cost it in accuracy, disk and memory."""
 
 import granite_layer
 import pytest
 import torch
+from decoding import count_launches
 from granite_layer import GRANITE
 from helpers import same_bits
 from peak_memory import added_memory, needs_proc
 from tiny_models import plain_load
 
 import moefp8
+from moefp8.cli import main
 from moefp8.diagnostics import accuracy
+from moefp8.hf.source import Source
 from moefp8.reference import FP8, dequantize
 
 pytestmark = pytest.mark.slow
+
+QUESTION = "What is the capital of France? Answer in one sentence."
+BF16_PERPLEXITY = 11.34  # on the sample text
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +46,59 @@ def test_converted_and_swapped_granite_stay_close_to_bf16(source, tmp_path):
     assert 0 < result.kl <= 0.015
     assert result.same_top_token >= 0.93
     assert result.perplexity_change <= 0.015
+
+
+@pytest.mark.filterwarnings("error:moefp8")
+def test_the_command_answers_rightly_and_ends(device, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    launches = count_launches(monkeypatch)
+    words = "generate", granite_layer.whole_model(), QUESTION, "--device", device
+    assert main([*words, "--max-new-tokens", "32", "--traceback"]) == 0
+    out, err = capsys.readouterr()
+    assert "Paris" in out and "was cut" not in err
+    assert (" kernels on " in err) == bool(launches) == (device == "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:moefp8")
+def test_optimized_granite_answers_rightly_and_keeps_its_perplexity(capsys, monkeypatch):
+    name, launches = granite_layer.whole_model(), count_launches(monkeypatch)
+    tokenizer = Source(name).tokenizer()
+    model = moefp8.optimize(moefp8.from_pretrained(name, device_map="cuda"))
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt"
+    ).to(model.device)
+    output = model.generate(**inputs, max_new_tokens=32)
+    answer = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :])
+
+    texts = accuracy.windows(tokenizer)
+    logits = accuracy.predict(model, texts)
+    perplexity = accuracy.compare(texts, logits, logits).fp8_perplexity
+    # That was read as prompts. The graphs and the kernels for one token get the first window too.
+    launches.clear()
+    stepped = logits_of_steps(model, texts[0], start=16)
+    steps = accuracy.compare([texts[0][15:-1]], [logits[0][15:-1]], [stepped])
+    with capsys.disabled():
+        print(f"\nGranite's perplexity: {perplexity:.3f}, and {BF16_PERPLEXITY} in BF16")
+        print(f"Its decoding steps against the same text as a prompt:\n{steps}")
+    assert "Paris" in answer and answer.endswith(tokenizer.eos_token)
+    assert 0.98 <= perplexity / BF16_PERPLEXITY <= 1.025
+    assert len(launches) >= len(stepped) - 1
+    assert steps.kl <= 0.03 and abs(steps.perplexity_change) <= 0.05
+
+
+def logits_of_steps(model, text, start):
+    """Those with which `generate` would choose each token from `start` on."""
+    prompt, tokens = text[None, :start].to(model.device), text.tolist()
+    output = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=len(tokens) - start,
+        prefix_allowed_tokens_fn=lambda row, so_far: [tokens[len(so_far)]],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits).cpu()
 
 
 @needs_proc

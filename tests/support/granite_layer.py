@@ -33,6 +33,11 @@ def download():
     return source
 
 
+def whole_model():
+    """The folder that MOEFP8_GRANITE names, in BF16 or converted, or else the name on the hub."""
+    return os.environ.get("MOEFP8_GRANITE") or download().name
+
+
 @torch.no_grad()
 def record(source):
     model = moefp8.from_pretrained(GRANITE, num_hidden_layers=LAYER + 1)
