@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from moefp8.hf.experts.shell import PLAIN
-from moefp8.hf.generation import turns
+from moefp8.hf.generation import replica, rewrites, turns
 from moefp8.hf.generation.obstacles import Obstacle, tensors_of
-from moefp8.hf.generation.projections import Joined, lay_side_by_side
-from moefp8.hf.generation.replica import replicate
 from moefp8.hf.generation.step import Request, Step, StepKey
 from moefp8.hf.routers import replace_routers
 
@@ -47,7 +45,6 @@ class Decoder:
         self.idle: dict[StepKey, Step] = {}  # the least recently used first
         self.warned: set[str] = set()
         self._fingerprint: list[Any] = []
-        self._joined: Joined = {}
         self._replicas: dict[bool, Any] = {}
         self._failures: dict[tuple[Any, bool], str] = {}
         self._announced: set[Any] = set()
@@ -60,18 +57,16 @@ class Decoder:
     def forget(self) -> None:
         for stale in (self.idle, self._replicas, self._failures, self._fingerprint):
             stale.clear()
-        self._joined = {}
 
     def refresh(self, model: nn.Module) -> None:
         """Forget the graphs if the model has changed in a way that they would not follow."""
         if _fingerprint(model) != self._fingerprint:
-            earlier = self._joined
-            self.forget()
-            self._joined = lay_side_by_side(model, earlier)
-            for compiled in (True, False):
-                self._replicas[compiled] = replicate(model, self._joined, compiled)
-                del vars(self._replicas[compiled])[ATTRIBUTE]
-            self._fingerprint = _fingerprint(model)
+            with turns.alone():
+                self.forget()
+                plain = rewrites.rewritten(model)
+                del vars(plain)[ATTRIBUTE]
+                self._replicas.update({True: replica.compiled(plain, model), False: plain})
+                self._fingerprint = _fingerprint(model)
 
     def borrow(self, request: Request) -> Step:
         """A step that has taken over the request's cache."""
@@ -84,7 +79,7 @@ class Decoder:
         return step
 
     def put_back(self, step: Step) -> None:
-        if not any(step.replica is replica for replica in self._replicas.values()):
+        if step.replica not in self._replicas.values():
             return  # the model changed meanwhile
         self.idle[step.key] = step
         room = IDLE_SHARE * _memory(step.device)

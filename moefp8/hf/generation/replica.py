@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from moefp8.hf import compat
 from moefp8.hf.generation import attention
 from moefp8.hf.generation.cache import FixedLayer, LayerCache, LayerIndex
-from moefp8.hf.generation.projections import Joined, joined_projections
 
 OPTIONS: dict[str, Any] = {
     "emulate_precision_casts": True,  # round where the model's own code does
@@ -29,51 +28,71 @@ _AS_WRITTEN: dict[str, Any] = {"_compiled_call_impl": None, "_forward_hooks": {}
 _VARIANTS = 256  # of the one compiled function, over all the models of a process
 
 
-def shallow_copy(module: nn.Module) -> Any:
-    """Another module with the same attributes, weights and children."""
+def shallow_copy(module: nn.Module, /, **children: nn.Module) -> Any:
+    """Another module with the same attributes and weights, and but for these, the same children."""
     clone: Any = object.__new__(type(module))
     vars(clone).update(vars(module))
+    if children:
+        vars(clone)["_modules"] = module._modules | children
     return clone
 
 
-def replicate(model: nn.Module, joined: Joined, compiled: bool) -> Any:
-    """A model that takes a `FixedCache`, with its layers compiled or as they are."""
-    configs: dict[int, PreTrainedConfig] = {}
+def copy_tree(module: nn.Module) -> Any:
+    """The same for all its descendants too, so that running or changing it leaves no trace."""
+    clone = shallow_copy(module)
+    children = {name: c if c is None else copy_tree(c) for name, c in module._modules.items()}
+    buffers = dict(module._buffers)  # dynamic RoPE replaces its own
+    vars(clone).update(_AS_WRITTEN, _modules=children, _buffers=buffers)
+    return clone
 
-    def with_own_configs(original: Any) -> Any:
-        """A copy of a module or a config, in which each config asks for our attention."""
-        is_config = isinstance(original, PreTrainedConfig)
-        clone = copy.copy(original) if is_config else shallow_copy(original)
-        if is_config:
-            configs[id(original)] = clone
-            compat.set_attention_implementation(clone, attention.NAME)
-        for name, value in vars(original).items():
-            if isinstance(value, PreTrainedConfig):
-                vars(clone)[name] = configs.get(id(value)) or with_own_configs(value)
-        return clone
 
-    def visit(module: nn.Module, indices: list[int] | None) -> Any:
-        is_layer = compiled and indices is None and isinstance(module, GradientCheckpointingLayer)
-        if is_layer:
-            indices = []
-        clone = with_own_configs(module)
-        own = vars(clone)
-        own.update(_AS_WRITTEN, _buffers=dict(module._buffers))  # dynamic RoPE replaces its own
-        if indices is not None and isinstance(index := own.get("layer_idx"), int):
-            if index not in indices:
-                indices.append(index)
-            own["layer_idx"] = LayerIndex(indices.index(index))
-        children = module._modules.items()
-        own["_modules"] = {name: c if c is None else visit(c, indices) for name, c in children}
-        own["_modules"] |= joined_projections(module, joined)
-        if not is_layer:
-            return clone
-        outer = shallow_copy(module)  # the model's loop may read a layer's attributes
+def put(tree: nn.Module, name: str, module: nn.Module | None) -> None:
+    parent, _, leaf = name.rpartition(".")
+    tree.get_submodule(parent)._modules[leaf] = module
+
+
+def replicate(model: nn.Module) -> Any:
+    """A model that takes a `FixedCache`."""
+    replica, configs = copy_tree(model), dict[int, PreTrainedConfig]()
+    for module in replica.modules():
+        _use_our_attention(module, configs)
+    return replica
+
+
+def _use_our_attention(holder: Any, configs: dict[int, PreTrainedConfig]) -> None:
+    """Give a module or a config copies of the configs that it holds."""
+    for name, config in vars(holder).items():
+        if isinstance(config, PreTrainedConfig):
+            if id(config) not in configs:
+                own = configs[id(config)] = copy.copy(config)
+                compat.set_attention_implementation(own, attention.NAME)
+                _use_our_attention(own, configs)
+            vars(holder)[name] = configs[id(config)]
+
+
+def compiled(replica: nn.Module, model: nn.Module) -> Any:
+    """A copy of the model's replica, in which its decoder layers are compiled."""
+    tree = copy_tree(replica)
+    for name, own in _layers(model):
+        layer, indices = tree.get_submodule(name), []
+        for module in layer.modules():
+            if isinstance(index := vars(module).get("layer_idx"), int):
+                if index not in indices:
+                    indices.append(index)
+                vars(module)["layer_idx"] = LayerIndex(indices.index(index))
+        outer = shallow_copy(own)  # the model's loop may read a layer's attributes
         vars(outer).update(_AS_WRITTEN)
-        outer.forward = functools.partial(_run_layer, clone, indices or [])
-        return outer
+        outer.forward = functools.partial(_run_layer, layer, indices)
+        put(tree, name, outer)
+    return tree
 
-    return visit(model, None)
+
+def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in model._modules.items():
+        if isinstance(child, GradientCheckpointingLayer):
+            yield name, child
+        elif child is not None:
+            yield from ((f"{name}.{below}", layer) for below, layer in _layers(child))
 
 
 def _run_layer(layer: nn.Module, indices: list[int], /, *args: Any, **kwargs: Any) -> Any:

@@ -94,13 +94,18 @@ class Step:
     def launch(self, tokens: Tensor) -> None:
         """It runs on a stream of its own, so that the host can wait for `tokens` and not for it."""
         with turns.on(self.device):
-            self.inputs["input_ids"].copy_(tokens, non_blocking=True)
             if self.graph is None:
-                self.logits = self._work()
+                self.run(tokens)
                 return
+            self.inputs["input_ids"].copy_(tokens, non_blocking=True)
             self.follow_caller()
             with torch.cuda.stream(self.graph.stream):
                 self.graph.replay()
+
+    def run(self, tokens: Tensor) -> None:
+        """The same without a graph."""
+        self.inputs["input_ids"].copy_(tokens)
+        self.logits = self._work()
 
     def undo(self) -> None:
         """Take back the last launch."""

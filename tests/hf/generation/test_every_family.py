@@ -3,10 +3,13 @@
 import warnings
 
 import pytest
+import torch
 from decoding import as_on_a_gpu, errors, forced, prompts
 from tiny_families import all_families, family_model
 
 import moefp8
+from moefp8.hf.generation import rewrites
+from moefp8.hf.generation.rewrites import projections
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +28,14 @@ OTHER_REASONS = {
 }
 
 
+def layers_left_out(model):
+    """The decoder's attention layers that have three projections, and no product for all."""
+    rewritten = rewrites.rewritten(model).get_decoder()
+    for name, module in rewritten.named_modules():
+        if all(type(getattr(module, part, None)) is torch.nn.Linear for part in projections.NAMES):
+            yield name
+
+
 @pytest.mark.parametrize("family", sorted(set(all_families()) - OTHER_TASKS))
 def test_logits_are_the_plain_models(family, monkeypatch):
     # Its experts stay in float32, so that a wrong key in a window cannot pass for FP8's rounding.
@@ -41,3 +52,4 @@ def test_logits_are_the_plain_models(family, monkeypatch):
     reasons = [str(w.message) for w in caught if str(w.message).startswith("moefp8")]
     assert len(reasons) == (not launches)
     assert all(OTHER_REASONS.get(family, "because its cache ") in reason for reason in reasons)
+    assert not launches or not list(layers_left_out(model))

@@ -364,18 +364,6 @@ def test_other_libraries_save_every_weight(launches, tmp_path):
         torch.testing.assert_close(dict(state), dict(plain.state_dict()), rtol=0, atol=0)
 
 
-def test_projections_move_once_and_share_a_product(launches):
-    fast = pair()[0]
-    attention, places = fast.model.layers[0].self_attn, []
-    for attention.scaling in (1.0, 2.0):
-        forced(fast, prompts([4]), 2)
-        (step,) = decoder.of(fast).idle.values()
-        whole = step.replica.model.layers[0].forward.args[0].self_attn.v_proj.product.weight
-        assert attention.v_proj.weight[-1].data_ptr() == whole[-1].data_ptr()
-        places.append(whole.data_ptr())
-    assert places[0] == places[1]
-
-
 def test_a_cache_comes_back_whole_under_any_name_that_generate_takes(launches):
     fast, plain = pair()
     if "cache" not in forced(plain, prompts([4]), 1):

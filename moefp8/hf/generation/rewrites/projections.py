@@ -1,35 +1,26 @@
 """One product for queries, keys and values. Alone, the last two are too small to fill a GPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moefp8.hf.generation import replica
+
 NAMES = ("q_proj", "k_proj", "v_proj")
-Joined = dict[tuple[Any, ...], Tensor]  # each allocation, by the places of its parts
+_WHOLE = "_moefp8_whole"  # on a part's storage, and so for as long as the part lies there
 
 
-def lay_side_by_side(model: nn.Module, earlier: Joined) -> Joined:
-    """Move each layer's three weights into one allocation, unless they still lie in an earlier one.
-
-    They stay the model's own parameters.
-    """
-    joined = {}
-    for module in model.modules():
-        for parts in _parameters(module):
-            whole = earlier[_places(parts)] if _places(parts) in earlier else _moved(parts)
-            joined[_places(parts)] = whole
-    return joined
-
-
-def joined_projections(module: nn.Module, joined: Joined) -> dict[str, nn.Module]:
-    """Stand-ins for the module's projections that share a product, if they lie side by side."""
-    tensors: list[Any] = [joined.get(_places(parts)) for parts in _parameters(module)]
+def rewrite(module: nn.Module) -> nn.Module | None:
+    """The three weights move into one allocation. They stay the model's own parameters."""
+    tensors: list[Any] = [_side_by_side(parts) for parts in _parameters(module)]
     if not tensors or any(tensor is None for tensor in tensors):
-        return {}
+        return None
     product = _Product([getattr(module, name).out_features for name in NAMES], *tensors)
-    return {name: _Part(product, i, getattr(module, name)) for i, name in enumerate(NAMES)}
+    parts = {name: _Part(product, i, getattr(module, name)) for i, name in enumerate(NAMES)}
+    return replica.shallow_copy(module, **parts)
 
 
 class _Product(nn.Module):
@@ -73,8 +64,19 @@ def _parameters(module: nn.Module) -> list[list[Tensor]]:
     return groups
 
 
-def _places(parts: list[Tensor]) -> tuple[Any, ...]:
-    return tuple((p.data_ptr(), p.dtype, p.shape, p.stride()) for p in parts)
+def _side_by_side(parts: list[Tensor]) -> Tensor | None:
+    """The parts as one tensor. None moves twice, since another layer may share it."""
+    wholes = [getattr(part.untyped_storage(), _WHOLE, None) for part in parts]
+    if all(whole is None for whole in wholes):
+        return _moved(parts)
+    whole, rows = wholes[0], [len(part) for part in parts]
+    if whole is None or len(whole) != sum(rows) or _places(whole.split(rows)) != _places(parts):
+        return None
+    return whole
+
+
+def _places(parts: Sequence[Tensor]) -> list[Any]:
+    return [(p.data_ptr(), p.dtype, p.shape, p.stride()) for p in parts]
 
 
 def _moved(parts: list[Tensor]) -> Tensor:
@@ -83,6 +85,7 @@ def _moved(parts: list[Tensor]) -> Tensor:
     for part, piece in zip(parts, whole.split([len(p) for p in parts]), strict=True):
         # Not a view: accelerate takes weights of one storage for tied, and saves only the first.
         storage: Any = whole.untyped_storage()[start : start + part.nbytes]
+        setattr(storage, _WHOLE, whole)
         part.data = whole.new_empty(0).set_(storage, 0, piece.shape, piece.stride())
         start += part.nbytes
     return whole
