@@ -28,7 +28,7 @@ ARCH ?= sm_90a
 BUNDLE := dist/moefp8-$(ARCH).tar.gz
 
 .PHONY: demo lint test test-all test-slow test-oldest-transformers test-oldest-dsl
-.PHONY: has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle gpu-bundle-oldest-dsl test-vllm
+.PHONY: benchmark has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle gpu-bundle-oldest-dsl test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/generate.py
@@ -70,6 +70,11 @@ has-gpu: $(READY)
 test-gpu-long: has-gpu
 	MOEFP8_LONG_TESTS=1 $(BIN)/pytest tests/kernels/test_stress.py
 	$(BIN)/pytest tests/ops/test_properties.py -m gpu --hypothesis-profile=long --hypothesis-show-statistics
+
+# vLLM's own speed is measured in its environment, which cannot draw the picture.
+benchmark: has-gpu $(VLLM_DIR)/.ready
+	-$(VLLM_DIR)/bin/python benchmarks/run.py vllm --results benchmarks/results
+	$(BIN)/python benchmarks/run.py
 
 # Torch's caching allocator would hide accesses beyond a tensor's end.
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=kernel_cutlass

@@ -1,4 +1,7 @@
-"""Fit the heuristic's costs to the files of `sweep.py --json`, and print them. This needs scipy."""
+"""Fit the heuristic's costs to the files of `sweep.py --json`, and print them. This needs scipy.
+
+The costs in use are from `--seed 0`, `--seed 2` and `--seed 0 --shapes 16 --flop 8e11 4e12`.
+"""
 
 import argparse
 import json

@@ -9,15 +9,16 @@ import json
 import math
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from cases import BLOCK
-from gemm import L2_BUSTING_BYTES, Case, activations
-from timing import quick_graphs, time_graphs
+from sections.gemm import L2_BUSTING_BYTES, Case, activations
+from timing import Call, gap_and_time, replay_time
 
 from moefp8 import kernels
 from moefp8.core.constants import ceil_div
+from moefp8.core.graphs import Graph, capture
 from moefp8.kernels.config.spec import BF16
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.heuristics import NARROW, Choice, Shape
@@ -26,6 +27,34 @@ SHARES = ("none", "weights", "activations")
 MAX_WEIGHT_BYTES = 1e9
 # The least of many noisy times is too low, so the fastest few race the pick again, for longer.
 ROUNDS, FINALISTS, FINAL_ROUNDS = 5, 4, 25
+
+Graphs = dict[str, tuple[Graph, int]]  # each with its count of calls
+_gap = functools.cache(gap_and_time)
+
+
+def quick_graphs(contenders: Mapping[str, Sequence[Call]]) -> Graphs:
+    """Unlike `timing.capture`, this frees no cached memory, which would take most of the time."""
+    gap, pool = _gap()[0], torch.cuda.graph_pool_handle()
+
+    def graph_of(calls: Sequence[Call]) -> Graph:
+        def run() -> None:
+            for call in calls:
+                gap()
+                call()
+
+        return capture(run, pool=pool, warm_up=calls[0])[0]
+
+    return {name: (graph_of(calls), len(calls)) for name, calls in contenders.items()}
+
+
+def time_graphs(graphs: Graphs, rounds: int) -> dict[str, float]:
+    """Median microseconds per call."""
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(rounds):
+        # The card slows as it heats, so no contender may always go first.
+        for name, (graph, calls) in random.sample(list(graphs.items()), len(graphs)):
+            samples[name].append(replay_time(graph) / calls - _gap()[1])
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def random_cases(seed: int, flop: tuple[float, float]) -> Iterator[Case]:

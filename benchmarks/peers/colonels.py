@@ -6,12 +6,13 @@ It runs after glue, since FlashInfer's own sort downloads headers when it is bui
 import functools
 import math
 import statistics
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
-from cases import BLOCK, Layer, Weights, once_per_model, random_batch
-from timing import capture, quick_graphs, replay_time, time_graphs
+from cases import BLOCK, Batch, Layer, Shape, Weights, once_per_model, random_batch, zeros
+from timing import capture, replay_time
 from triton import cdiv
 
 from peers import glue
@@ -71,14 +72,35 @@ def layer_with(w: Weights, sort: Sort, tactic: Tactic) -> Layer:
     return layer
 
 
+@functools.cache
+def trial_ground() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A stream, and a graph that keeps alive the one memory pool which all trials share."""
+    stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(keeper, stream=stream):
+        zeros(1)
+    return stream, keeper
+
+
+def quick_time(layer: Layer, batches: list[Batch]) -> float:
+    """One replay of a graph, captured without torch.cuda.graph's slow clearing of caches."""
+    graph, (stream, keeper) = torch.cuda.CUDAGraph(), trial_ground()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(keeper.pool())
+        for batch in batches:
+            layer(*batch)
+        graph.capture_end()
+    return replay_time(graph)
+
+
 def build(w: Weights, tokens: int) -> Layer | None:
     """The fastest tactic, since FlashInfer autotunes too. None if none fits."""
     experts, top_k, _, inter = w.shape
     mean_rows = tokens * top_k / experts
     lowest, highest = min(mean_rows, 128) / 2, max(16, 3 * mean_rows + 8)
-    batches = [random_batch(w.shape, tokens, 0.0) for _ in range(8 if tokens <= 8 else 1)]
+    batches = [random_batch(w.shape, tokens) for _ in range(8 if tokens <= 8 else 1)]
     sort = functools.cache(functools.partial(Sort, experts, tokens, top_k))
-    calls = {}
+    times = {}
     for tactic in TACTICS:
         if lowest <= tactic.m <= highest and 2 * inter % (8 * tactic.n) == 0:
             layer = layer_with(w, sort(tactic.m), tactic)
@@ -86,12 +108,21 @@ def build(w: Weights, tokens: int) -> Layer | None:
                 layer(*batches[0])
             except NotImplementedError:
                 continue
-            calls[layer] = [functools.partial(layer, *batch) for batch in batches]
-    times = time_graphs(quick_graphs(calls), rounds=1)
+            times[layer] = quick_time(layer, batches)
 
     def careful_time(layer: Layer) -> float:
-        graph, outputs = capture(calls[layer], lambda: None)
+        graph, outputs = capture(
+            [functools.partial(layer, *batch) for batch in batches], lambda: None
+        )
         time = statistics.median(replay_time(graph) for _ in range(3))
         return time if outputs[0].isfinite().all() else math.inf
 
     return min(sorted(times, key=times.get)[:FINALISTS], key=careful_time, default=None)
+
+
+def precompile(shape: Shape, token_counts: Sequence[int]) -> None:
+    kernels()
+    for tokens in token_counts:
+        x, ids, _ = random_batch(shape, tokens)
+        Sort(shape.experts, tokens, shape.top_k, 16)(ids)
+        quantize_rows(x, torch.empty_like(x))

@@ -10,7 +10,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,12 +76,18 @@ def library(tactics: list[Tactic]) -> Path:
 
 
 @functools.cache
-def kernels() -> dict[Tactic, Callable[..., int]]:
+def libraries() -> list[tuple[list[Tactic], Future[Path]]]:
+    """A future remembers a failure, so no cell compiles again."""
     variants = [[t for t in TACTICS if t.persistent == persistent] for persistent in (False, True)]
     parts = [variant[i::PARTS] for variant in variants for i in range(PARTS)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        libraries = [ctypes.CDLL(path) for path in pool.map(library, parts)]
-    found = {t: loaded[t.name] for part, loaded in zip(parts, libraries, strict=True) for t in part}
+        return [(part, pool.submit(library, part)) for part in parts]
+
+
+@functools.cache
+def kernels() -> dict[Tactic, Callable[..., int]]:
+    loaded = [(part, ctypes.CDLL(future.result())) for part, future in libraries()]
+    found = {t: functions[t.name] for part, functions in loaded for t in part}
     for function in found.values():
         function.argtypes = [ctypes.c_void_p] * 12 + [ctypes.c_int] * 6
     return found

@@ -1,7 +1,6 @@
 """DeepGEMM's two GEMMs between fused glue kernels, with every buffer allocated ahead."""
 
-import importlib
-
+import deep_gemm
 import torch
 from cases import BLOCK, Layer, Weights, zeros
 from triton import cdiv, next_power_of_2
@@ -12,10 +11,8 @@ from peers.buffers import activate, fp8_rows
 MASKED_MAX_TOKENS = 1024
 
 
-def build(w: Weights, tokens: int, layout: str, module: str = "deep_gemm") -> Layer | None:
-    deep_gemm = importlib.import_module(module)
-    if module == "deep_gemm":
-        deep_gemm.set_pdl(True)
+def build(w: Weights, tokens: int, layout: str) -> Layer | None:
+    deep_gemm.set_pdl(True)
     masked = layout == "masked"
     if masked and tokens > MASKED_MAX_TOKENS:
         return None

@@ -204,13 +204,6 @@ def test_python_dash_m_runs_the_command_and_returns_its_status():
         ("examples/generate.py", "--model {model} --max-new-tokens 3", "MiB before"),
         ("examples/fast_generate.py", "--model {model} --max-new-tokens 3", "Compiled: "),
         ("examples/convert.py", "{new} --model {model}", "with 1 FP8 expert layers"),
-        ("benchmarks/whole_model.py", "--tiny --mixtral --steps 2", "finite logits: True"),
-        (
-            "benchmarks/whole_model.py",
-            "--tiny --mode graph --layers 1 --steps 1 --prompt 8 --batches 2 "
-            "--implementations eager grouped_mm",
-            "as fast as BF16",
-        ),
     ],
 )
 @pytest.mark.slow

@@ -1,26 +1,29 @@
-"""Tokens a second of a whole Qwen3-30B-A3B in vLLM, with random weights and FP8 experts.
+"""Tokens a second of a whole Qwen3-30B-A3B in vLLM, with random weights and FP8 experts."""
 
-python benchmarks/serving.py moefp8    # or `auto`, for vLLM's own choice
-"""
-
-import argparse
+import importlib.util
 import os
 import statistics
 import tempfile
 import time
-
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the weights can be reached from here
+from typing import Any
 
 import torch
-from transformers import Qwen3MoeConfig
-from vllm import LLM, SamplingParams
+from results import Row
 
+from sections import Bench, Section
+
+# Back ends that vLLM could pick, and the modules that it would need for them.
+OPTIONAL = {"DeepGEMM": ("deep_gemm", "vllm.third_party.deep_gemm"), "FlashInfer": ("flashinfer",)}
 LAYERS, VOCABULARY = 48, 151936
 PROMPT, STEPS = 128, 255
 FP8_SPREAD = 64.0  # of the values that a weight's scale multiplies
 
 
-def start(backend: str, folder: str) -> LLM:
+def start(backend: str, folder: str) -> Any:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the weights can be reached
+    from transformers import Qwen3MoeConfig
+    from vllm import LLM
+
     in_bf16 = ["mlp.gate", *(f"self_attn.{name}_proj" for name in "qkvo")]
     skipped = [f"model.layers.{i}.{name}" for i in range(LAYERS) for name in in_bf16]
     Qwen3MoeConfig(  # the experts' sizes are its defaults
@@ -39,7 +42,7 @@ def start(backend: str, folder: str) -> LLM:
     ).save_pretrained(folder)
     llm = LLM(
         folder,
-        moe_backend=backend,
+        moe_backend="auto" if backend == "stock" else backend,
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
@@ -71,8 +74,10 @@ def draw_weights(model: torch.nn.Module) -> None:
             weight.normal_(std=1 if "embed" in name else 0.002 if "o_proj" in name else 0.02)
 
 
-def seconds(llm: LLM, batch: int, prompt: int, new: int) -> float:
+def seconds(llm: Any, batch: int, prompt: int, new: int) -> float:
     """The median of three runs, after a short one to warm up."""
+    from vllm import SamplingParams
+
     prompts = [{"prompt_token_ids": p} for p in torch.randint(VOCABULARY, (batch, prompt)).tolist()]
     times = []
     for tokens in (min(new, 8), new, new, new):
@@ -83,16 +88,27 @@ def seconds(llm: LLM, batch: int, prompt: int, new: int) -> float:
     return statistics.median(times[1:])
 
 
-def measure(llm: LLM) -> None:
-    print(f"Tokens a second on {torch.cuda.get_device_name()}")
-    for batch in (1, 8, 64):
-        decoding = seconds(llm, batch, PROMPT, 1 + STEPS) - seconds(llm, batch, PROMPT, 1)
-        print(f"Decode, batch {batch}: {batch * STEPS / decoding:.1f}")
-    print(f"Prefill, 4 x 2,048: {4 * 2048 / seconds(llm, 4, 2048, 1):.0f}")
+def experts_of(model: Any) -> str:
+    method = model.model.layers[0].mlp.experts.routed_experts.quant_method
+    return type(method.moe_kernel.fused_experts).__name__.removesuffix("Experts")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("backend", help="vLLM's --moe-backend")
-    with tempfile.TemporaryDirectory() as folder:
-        measure(start(parser.parse_args().backend, folder))
+class Serving(Section):
+    apart, patience = True, 900
+
+    def cells(self) -> list[Row]:
+        return [{"backend": "stock"}, {"backend": "moefp8"}]
+
+    def measure(self, cell: Row, bench: Bench) -> Row:
+        with tempfile.TemporaryDirectory() as folder:
+            llm = start(cell["backend"], folder)
+            row = {"experts": llm.apply_model(experts_of)[0]}
+            for batch in (1, 8, 64):
+                decoding = seconds(llm, batch, PROMPT, 1 + STEPS) - seconds(llm, batch, PROMPT, 1)
+                row[f"batch {batch}"] = batch * STEPS / decoding
+            row["prefill"] = 4 * 2048 / seconds(llm, 4, 2048, 1)
+        find = importlib.util.find_spec
+        return row | {"absent": [name for name in OPTIONAL if not any(map(find, OPTIONAL[name]))]}
+
+
+SECTION = Serving()

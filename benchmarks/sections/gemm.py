@@ -1,20 +1,20 @@
-"""Time the bare FP8 GEMMs (contiguous, masked, dense) beside DeepGEMM's. Only real rows count."""
+"""The bare FP8 GEMMs (contiguous, masked, dense) beside DeepGEMM's. Only real rows count."""
 
-import argparse
 import functools
 import importlib
-import json
-import subprocess
-import sys
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import timing
 import torch
-from cases import BLOCK, dequantize, random_fp8, row_error
-from score import is_right, report
-from timing import Call, race
-from triton import cdiv
+from cases import BLOCK, cdiv, dequantize, random_fp8, row_error
+from results import Row
+from timing import Call
 
+from sections import Bench, Section
+
+CONTENDERS = ("moefp8", "deepgemm", "dg_psum")
 L2_BUSTING_BYTES = 200e6
 Check = Callable[[torch.Tensor], float]
 
@@ -107,53 +107,51 @@ def prepare(
     return [functools.partial(call, b) for b in weights], check
 
 
-def measure(case: Case, names: list[str]) -> dict:
+def draw(case: Case) -> tuple[list[int], list[tuple]]:
+    """Each group's rows, and enough sets of weights that none stays in L2."""
     torch.manual_seed(0)
     spread = 0.0 if case.layout == "dense" else 0.3
     sizes = (case.rows * (1 + spread * (2 * torch.rand(case.groups) - 1))).round().int().tolist()
     sets = max(2, cdiv(int(L2_BUSTING_BYTES), case.groups * case.n * case.k))
-    weights = [random_fp8(case.groups, case.n, case.k) for _ in range(sets)]
-    names = [name for name in names if name != "dg_psum" or case.layout == "contiguous"]
-    prepared = {name: prepare(name, case, sizes, weights) for name in names}
-    times, outputs = race({name: calls for name, (calls, _) in prepared.items()})
-    errors = {name: check(outputs[name][-1]) for name, (_, check) in prepared.items()}
-    return case._asdict() | {"flop": 2 * sum(sizes) * case.n * case.k, "us": times, "error": errors}
+    return sizes, [random_fp8(case.groups, case.n, case.k) for _ in range(sets)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    names = ["moefp8", "deepgemm", "dg_psum"]
-    parser.add_argument("--contenders", nargs="+", default=names, choices=names)
-    parser.add_argument("--layouts", nargs="+", default=["contiguous", "masked", "dense"])
-    parser.add_argument("--json", help="also write the rows to this file")
-    parser.add_argument("--no-warm-up", action="store_true", help="the JIT cache is full already")
-    parser.add_argument("--warm", type=int, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.warm is not None:
-        measure(CASES[args.warm], names[1:])
-        return
-    chosen = [i for i, case in enumerate(CASES) if case.layout in args.layouts]
-    if "deepgemm" in args.contenders and not args.no_warm_up:
-        for job in [subprocess.Popen([sys.executable, __file__, "--warm", str(i)]) for i in chosen]:
-            job.wait()
-    print(f"{torch.cuda.get_device_name()}: microseconds (TFLOP/s)")
-    print(
-        f"{'layout':<11}groups  rows      n      k" + "".join(f"{n:>17}" for n in args.contenders)
-    )
-    results = []
-    for case in (CASES[i] for i in chosen):
-        row = measure(case, args.contenders)
-        results.append(row)
-        cells = [
-            f"{us:.1f} ({row['flop'] / us / 1e6:.0f})" if is_right(row, n) else "WRONG"
-            for n, us in row["us"].items()
-        ]
-        print("{:<11}{:>6}{:>6}{:>7}{:>7}".format(*case) + "".join(f"{c:>17}" for c in cells))
-    report(results)
-    if args.json:
-        with open(args.json, "w") as file:
-            json.dump(results, file)
+def contenders(case: Case) -> list[str]:
+    return [name for name in CONTENDERS if name != "dg_psum" or case.layout == "contiguous"]
 
 
-if __name__ == "__main__":
-    main()
+class Gemms(Section):
+    def cells(self) -> list[Row]:
+        return [case._asdict() for case in CASES]
+
+    def measure(self, cell: Row, bench: Bench) -> Row:
+        case = Case(**cell)
+        (sizes, weights), checks = draw(case), {}
+
+        def calls_of(name: str) -> list[Call]:
+            calls, checks[name] = prepare(name, case, sizes, weights)
+            return calls
+
+        builders = {name: functools.partial(calls_of, name) for name in contenders(case)}
+        calls, failures = bench.entrants(builders)
+        times, outputs = timing.race(calls, announce=bench.announce)
+        errors = {name: checks[name](outs[-1]) for name, outs in outputs.items()}
+        return {
+            "flop": 2 * sum(sizes) * case.n * case.k,
+            "us": times,
+            "error": errors | dict.fromkeys(failures, math.inf),
+            "failure": failures,
+        }
+
+    def warm_ups(self, cells: list[Row]) -> list[tuple[tuple, float]]:
+        return [(tuple(cell.values()), 4) for cell in cells]
+
+    def warm(self, *what: object) -> None:
+        case = Case(*what)
+        drawn = draw(case)
+        for name in contenders(case)[1:]:
+            prepare(name, case, *drawn)[0][0]()
+        torch.cuda.synchronize()
+
+
+SECTION = Gemms()
