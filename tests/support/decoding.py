@@ -6,7 +6,8 @@ import torch
 from tiny_models import tiny_model
 
 import moefp8
-from moefp8.hf.generation import cache, decoder, replica
+from moefp8.hf.generation import decoder, replica
+from moefp8.hf.generation.cache import whole
 from moefp8.hf.generation.step import CACHE_NAMES, Step
 
 FAMILIES = {
@@ -88,7 +89,7 @@ def count_launches(monkeypatch):
 def as_on_a_gpu(monkeypatch):
     """Take the way of a GPU, with caches that grow every 16 tokens and layers left uncompiled."""
     monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
-    monkeypatch.setattr(cache, "_SMALLEST", 16)
+    monkeypatch.setattr(whole, "_SMALLEST", 16)
     monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
     return count_launches(monkeypatch)
 

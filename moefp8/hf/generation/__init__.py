@@ -8,7 +8,7 @@ decoder      the graphs that a model keeps, and when they are out of date
 step         one graph, with the tensors that it reads
 replica      the model as a graph runs it, with each kind of layer compiled once
 rewrites/    faster code for parts of it, each tried against the model's own
-cache        keys and values at fixed addresses
+cache/       each kind of cache layer at fixed addresses
 attention    torch's attention over them
 """
 

@@ -103,7 +103,7 @@ class _Answer:
         if step is None or self.early is not None or not self._has_room(step):
             return False
         # A wrong step writes a slot that nothing has read, but it spoils a recurrent state.
-        if not step.cache.states or (final and not self.keeps_cache):
+        if step.cache.repeatable or (final and not self.keeps_cache):
             step.launch(input_ids[:, -1:])
             self.early = input_ids[:, -1:].clone()
         return False

@@ -5,11 +5,12 @@ The model's mask becomes a `Span`, which says on the device how much of each row
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from moefp8.hf.generation.obstacles import Obstacle
@@ -26,19 +27,26 @@ class Span:
     A window wraps round. A chunk wraps too, and then sees only what it has written since.
     """
 
-    def __init__(
-        self, batch: int, size: int, heads: Iterable[int], chunked: bool, device: torch.device
-    ) -> None:
+    def __init__(self, batch: int, size: int, chunked: bool, device: torch.device) -> None:
         self.size, self.chunked = size, chunked
         self.places = torch.arange(size, device=device)
         self.slots = torch.zeros(batch, dtype=torch.long, device=device)
         self.visible = torch.zeros(batch, size, dtype=torch.bool, device=device)
-        # FlashAttention takes each key head of each row as a sequence of its own.
-        self.queries = {
-            h: torch.arange(batch * h + 1, dtype=torch.int32, device=device) for h in heads
-        }
-        self.starts = {h: queries * size for h, queries in self.queries.items()}
-        self.lengths = {h: queries.new_zeros(batch, h) for h, queries in self.queries.items()}
+        self.queries: dict[int, Tensor] = {}
+        self.starts: dict[int, Tensor] = {}
+        self.lengths: dict[int, Tensor] = {}
+
+    def serve(self, heads: int) -> None:
+        """FlashAttention takes each key head of each row as a sequence of its own."""
+        batch, device = len(self.slots), self.slots.device
+        self.queries[heads] = torch.arange(batch * heads + 1, dtype=torch.int32, device=device)
+        self.starts[heads] = self.queries[heads] * self.size
+        self.lengths[heads] = self.queries[heads].new_zeros(batch, heads)
+
+    def varying(self) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
+        yield self.visible, (0, 1)
+        for tensor in tree_leaves([self.slots, self.queries, self.starts, self.lengths]):
+            yield tensor, (0,)
 
     def move_to(self, counts: Tensor) -> None:
         """Each row has `counts` tokens before this step's."""

@@ -13,7 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moefp8.hf import compat
 from moefp8.hf.generation import attention
-from moefp8.hf.generation.cache import FixedLayer, LayerCache, LayerIndex
+from moefp8.hf.generation.cache.form import Form
+from moefp8.hf.generation.cache.index import LayerCache, LayerIndex
 
 OPTIONS: dict[str, Any] = {
     "emulate_precision_casts": True,  # round where the model's own code does
@@ -118,15 +119,10 @@ def _free_sizes(argument: Any, batch: int) -> None:
         if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch,):
             free(leaf, 0)
         elif isinstance(leaf, LayerCache):
-            _free_sizes([x if type(x) is FixedLayer else vars(x) for x in leaf.inner.layers], batch)
-        elif isinstance(leaf, FixedLayer):
-            free(leaf.keys, 0, 2)
-            free(leaf.values, 0, 2)
-            _free_sizes([leaf.rows, leaf.span], batch)
-        elif isinstance(leaf, attention.Span):
-            free(leaf.visible, 0, 1)
-            for tensor in tree_leaves([leaf.slots, leaf.queries, leaf.starts, leaf.lengths]):
-                free(tensor, 0)
+            _free_sizes([x if isinstance(x, Form) else vars(x) for x in leaf.inner.layers], batch)
+        elif hasattr(leaf, "varying"):  # a form, or a mask
+            for tensor, dims in leaf.varying():
+                free(tensor, *dims)
 
 
 @functools.cache

@@ -9,7 +9,8 @@ from transformers import Cache
 
 from moefp8.core import graphs
 from moefp8.hf.generation import attention, turns
-from moefp8.hf.generation.cache import FixedCache, capacity_for, structure_of
+from moefp8.hf.generation.cache.form import Frame
+from moefp8.hf.generation.cache.whole import FixedCache, capacity_for, structure_of
 from moefp8.hf.generation.obstacles import Obstacle
 from moefp8.hf.generation.replica import room_to_compile
 
@@ -71,8 +72,8 @@ class Step:
     def __init__(self, replica: Any, request: Request) -> None:
         self.replica, self.key = replica, request.key
         self.device = request.tensors["input_ids"].device
-        chunk = getattr(replica.config.get_text_config(decoder=True), "attention_chunk_size", None)
-        self.cache = FixedCache(request.cache, *self.key[:2], chunk, self.device)
+        config = replica.config.get_text_config(decoder=True)
+        self.cache = FixedCache(request.cache, Frame(config, *self.key[:2], self.device))
         self.inputs = {name: t.new_zeros(t.shape) for name, t in request.tensors.items()}
         self.constants = request.constants | {request.cache_name: self.cache.for_model}
         self.graph: graphs.Graph | None = None
@@ -130,7 +131,7 @@ class Step:
 
     def _work(self) -> Tensor:
         self.cache.begin_step()
-        with attention.masks_from(self.cache.spans):
+        with attention.masks_from(self.cache.frame.spans):
             logits = self.replica.forward(**self.inputs, **self.constants).logits
         self.cache.end_step()
         if "position_ids" in self.inputs:

@@ -93,7 +93,8 @@ def test_a_step_that_waits_for_the_gpu_runs_as_before_and_sampling_still_works(m
 @pytest.mark.parametrize("counts", [[0], [2500], [0, 127, 128, 700, 9000]])
 def test_attention_reads_only_the_keys_in_use(counts, group, width, dtype):
     batch, heads, size, device = len(counts), 2, 3072, torch.device("cuda")
-    span = attention.Span(batch, size, [heads], False, device)
+    span = attention.Span(batch, size, False, device)
+    span.serve(heads)
     span.move_to(torch.tensor(counts, device=device))
     query = torch.randn(batch, heads * group, 1, width, device=device, dtype=dtype)
     key, value = torch.randn(2, batch, heads, size, width, device=device, dtype=dtype)

@@ -1,0 +1,8 @@
+"""A cache at fixed addresses. It takes over from the prompt's `DynamicCache`, and hands back.
+
+form      what the fixed form of a kind of cache layer must do, and what all forms share
+keys      the form of keys and values, whole or in a window
+states    the form of recurrent states
+whole     all layers together. A new form is one entry of its `FORMS`
+index     one decoder layer's view of them
+"""
