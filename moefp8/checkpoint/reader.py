@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple, NoReturn
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 OWN_STEM = "moefp8"  # of the files that other loaders would misread
@@ -22,6 +24,10 @@ PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 VERSION_KEY, VERSION = "moefp8_format", "1"  # in the metadata of each file that moefp8 writes
 OPEN_FILES = 64  # each opening parses a header, but a process may hold only so many
 _POINTER = b"version https://git-lfs"
+_SHARD = re.compile(rf"(model|{OWN_STEM})(\.safetensors)?(-\d+-of-\d+)?\.safetensors")
+# Other copies of the weights, such as variants and Mistral's own layout, and adapters.
+_NO_STRAY = re.compile(r"model\.|model-\d|consolidated|adapter_|\.")
+_SAMPLE = 256  # bytes
 
 
 class Stored(NamedTuple):
@@ -93,6 +99,11 @@ def shard_names(folder: Path) -> list[str]:
     return [SINGLE_FILE] if entry.name == SINGLE_FILE else sorted(set(read_index(entry).values()))
 
 
+def is_shard(name: str) -> bool:
+    """Whether transformers or moefp8 would give a weights file this name."""
+    return bool(_SHARD.fullmatch(name))
+
+
 def open_file(file: Path) -> Any:
     try:
         with file.open("rb") as raw:  # safetensors calls every failure a missing file
@@ -147,6 +158,27 @@ class Checkpoint:
         if not (file := self.folder / self.absent[name]).exists():
             raise FileNotFoundError(f"the weights file {file} is {self._missing}")
         raise ValueError(f"{self.entry} puts {name} in {self.absent[name]}, which does not hold it")
+
+    def strays(self) -> list[str]:
+        """Other weights files in the folder. Some tools put a prediction layer into one."""
+        names = [file.name for file in self.folder.glob("*.safetensors") if file not in self.files]
+        return sorted(name for name in names if not (is_shard(name) or _NO_STRAY.match(name)))
+
+    def fingerprint(self, names: Iterable[str]) -> str:
+        """Tells these tensors from others, in whatever files, by the ends of each."""
+        digest, headers = hashlib.sha256(), {}
+        for name in sorted(names):
+            file, dtype, shape, _ = self.tensors[name]
+            digest.update(repr((name, dtype, shape)).encode())
+            with file.open("rb") as raw:
+                length = int.from_bytes(raw.read(8), "little")
+                if file not in headers:
+                    headers[file] = json.loads(raw.read(length))
+                start, end = (8 + length + at for at in headers[file][name]["data_offsets"])
+                for at in (start, max(start, end - _SAMPLE)):
+                    raw.seek(at)
+                    digest.update(raw.read(min(_SAMPLE, end - at)))
+        return digest.hexdigest()
 
     def read(self, name: str) -> Tensor:
         file = self.tensors[name].file

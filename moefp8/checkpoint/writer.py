@@ -83,16 +83,16 @@ class Contents:
         index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(weight_map.items()))}
         write_json(folder / (OWN_INDEX if self.private else INDEX), index)
 
-    def write_notice(self, folder: Path) -> None:
-        """Say in the README, below whatever it holds, if only moefp8 reads this folder."""
-        path = folder / README
+    def write_notice(self, folder: Path, earlier: Path) -> None:
+        """Say if only moefp8 reads `folder`, below whatever the README in `earlier` holds."""
+        path = earlier / README
         text = path.read_bytes() if path.exists() else b""
         card = _EARLIER_NOTICE.sub(b"", text)  # which spoke of the weights that were here before
         if self.private:
             notice = _NOTICE.format(reason=self.private).encode()
             card = card + b"\n\n" + notice if card else notice
         if card != text:
-            replace_file(path, card)
+            replace_file(folder / README, card)
 
 
 def shard_limit(option: str, size: Any) -> int:
@@ -112,13 +112,14 @@ def shard_limit(option: str, size: Any) -> int:
 
 def write_shard(path: Path, entries: Iterable[Entry]) -> None:
     """The file takes its name only once it is whole."""
-    tensors = {}
+    tensors, seen = {}, set()
     for entry in entries:
         for name, tensor in entry.produce().items():
             host = tensor.detach().cpu().contiguous()
             # safetensors refuses tensors that share memory, as one layer's experts do.
             whole = host.nbytes == host.untyped_storage().nbytes()
-            tensors[name] = host if whole else host.clone()
+            tensors[name] = host if whole and host.data_ptr() not in seen else host.clone()
+            seen.add(tensors[name].data_ptr())
     unfinished = _unfinished(path)
     unfinished.touch()
     mode = unfinished.stat().st_mode  # safetensors would leave the file to its owner alone

@@ -164,6 +164,11 @@ def revert_conversions(
     return revert_weight_conversion(skeleton, state)
 
 
+def was_loaded(model: nn.Module) -> bool:
+    """Whether `from_pretrained` made this model. One built from a config has a name too."""
+    return "_weight_conversions" in vars(model)
+
+
 def set_conversions_made(model: nn.Module, transforms: Sequence[Any] | None) -> None:
     vars(model)["_weight_conversions"] = transforms
 

@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 
 from moefp8.checkpoint.weights import check_scaled
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts, ties
+from moefp8.hf.loading.adapter import guard_biases
 from moefp8.hf.loading.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer
-from moefp8.hf.saving import install_save
+from moefp8.hf.saving import install_save, unloaded
 from moefp8.layers import FP8Experts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -53,6 +54,9 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
     if isinstance(model, PreTrainedModel):
         vars(model)["hf_quantizer"] = FP8ExpertsQuantizer(config)
     install_save(model)
+    guard_biases(model)
+    for part in model.modules():
+        unloaded.remember_by_name(part)
     for layer in swapped:
         layer.batch_invariant = batch_invariant
     for name, form in forms.items():

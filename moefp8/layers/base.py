@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from moefp8.core import checks
 from moefp8.layers.adapters import Guarded
+from moefp8.layers.saving import Unsavable
 from moefp8.reference import FP8
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size
@@ -18,7 +19,7 @@ def frozen(tensor: Tensor | None) -> Any:
     return None if tensor is None else nn.Parameter(tensor.detach(), requires_grad=False)
 
 
-class FP8Module(Guarded):
+class FP8Module(Guarded, Unsavable):
     """Follows `.to(device)`, but keeps the tensors named in `exact` out of `.to(dtype)`."""
 
     exact: tuple[str, ...] = ()

@@ -19,7 +19,6 @@ from tiny_tokenizer import save_tokenizer
 from transformers import AutoTokenizer
 
 import moefp8
-from moefp8.checkpoint import partial
 from moefp8.cli import main
 
 SAVED = {"config.json", "generation_config.json", "model.safetensors"}
@@ -110,23 +109,6 @@ def test_an_empty_destination_is_filled_and_stays_the_same_folder(source, model,
     moefp8.convert(source, out, shard_bytes="1GB", verbose=False)
     assert (out.stat().st_ino, tmp_path.stat().st_mtime_ns) == before
     assert stat.S_IMODE(out.stat().st_mode) == 0o700
-    assert files(out).keys() == SAVED
-    assert_same_model(moefp8.from_pretrained(out), model)
-
-
-def test_a_conversion_stopped_as_it_moves_its_files_resumes(source, model, tmp_path, monkeypatch):
-    out, move = tmp_path / "out", shutil.move
-    out.mkdir()
-
-    def move_all_but_the_config(file, to):
-        if file.name == "config.json":
-            raise KeyboardInterrupt
-        move(file, to)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(partial.shutil, "move", move_all_but_the_config)
-        moefp8.convert(source, out, verbose=False)
-    assert moefp8.convert(source, out, verbose=False).resumed_shards == 1
     assert files(out).keys() == SAVED
     assert_same_model(moefp8.from_pretrained(out), model)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -139,16 +140,33 @@ def test_what_is_saved_is_the_model_as_it_is_now(family, folders, tmp_path):
 
 
 @pytest.mark.slow
-def test_prediction_layers_outlast_saves_in_place_and_their_loss_is_named(folders, tmp_path):
+@pytest.mark.parametrize("change", [None, "layer pruned", "config names no format"])
+def test_prediction_layers_outlast_saves_in_place_in_any_layout(change, folders, tmp_path):
     folder = shutil.copytree(folders["deepseek_v4"], tmp_path / "own")
-    model, names = moefp8.from_pretrained(folder), read_tensors(folder).keys()
+    expected = {name: t for name, t in read_tensors(folder).items() if name.startswith("mtp.")}
+    if change == "config names no format":
+        edit_config(folder, quantization_config=None)
+    model = moefp8.from_pretrained(folder)
+    if change == "layer pruned":
+        del model.model.layers[1], model.config.layer_types[1], model.config.mlp_layer_types[1]
+        model.config.num_hidden_layers = 1
     for _ in range(2):
-        model.save_pretrained(folder)
-        assert read_tensors(folder).keys() == names
-    shutil.rmtree(folder)
-    with pytest.warns(UserWarning, match=r"such as mtp\.0.*not saved"):
-        model.save_pretrained(tmp_path / "without")
-    assert_same_model(moefp8.from_pretrained(tmp_path / "without"), model)
+        with warnings.catch_warnings(action="error"):
+            model.save_pretrained(folder)
+        saved = read_tensors(folder)
+        assert expected and all(same_bits(saved[name], t) for name, t in expected.items())
+    assert_same_model(moefp8.from_pretrained(folder), model)
+
+
+@pytest.mark.parametrize("source", ["expanded model", "own files"])
+def test_biases_from_a_partial_state_dict_keep_their_order(source, folders):
+    folder, expansion = folders["gpt_oss"], Mxfp4Config(dequantize=True)
+    state = read_tensors(folder)
+    if source == "expanded model":
+        state = plain_load(folder, quantization_config=expansion, device_map="cpu").state_dict()
+    model = moefp8.from_pretrained(folder)
+    model.load_state_dict({key: t for key, t in state.items() if "bias" in key}, strict=False)
+    assert_same_model(model, moefp8.from_pretrained(folder))
 
 
 @pytest.mark.slow

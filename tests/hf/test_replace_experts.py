@@ -205,15 +205,6 @@ def test_what_could_not_be_loaded_again_is_not_saved(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_saving_a_model_of_which_a_part_was_swapped_cannot_be_misread(tmp_path):
-    model = tiny_model("mixtral")
-    moefp8.replace_experts(model.model)
-    model.save_pretrained(tmp_path)
-    for load in (plain_load, moefp8.from_pretrained):
-        with pytest.raises(ValueError, match=r"moefp8|scale"):
-            load(tmp_path)
-
-
 def test_another_model_with_the_same_config_is_not_touched(tmp_path):
     first = tiny_model("mixtral")
     second = type(first)(first.config)

@@ -38,10 +38,14 @@ class ModelLayout:
     """The names and shapes of a float model on the meta device, and how files name them."""
 
     def __init__(
-        self, skeleton: PreTrainedModel, key_mapping: dict[str, str] | None = None
+        self,
+        skeleton: PreTrainedModel,
+        key_mapping: dict[str, str] | None = None,
+        dense: bool = False,
     ) -> None:
+        """Raises if the model has no experts, unless it may be `dense`."""
         self.skeleton = skeleton
-        self.forms = find_experts(skeleton)
+        self.forms = find_experts(skeleton, required=not dense)
         self.state = skeleton.state_dict()
         self.conversions = compat.Conversions(skeleton, key_mapping)
         self._places: dict[str, Location] = {}

@@ -10,10 +10,11 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from moefp8.checkpoint.stored import DTYPES
 from moefp8.hf import compat
+from moefp8.hf.loading.adapter import Applier
 from moefp8.hf.loading.parallel import Ranks
 from moefp8.hf.loading.quantizer import FP8ExpertsConfig
 from moefp8.hf.loading.supplier import Lazy, Supplier
-from moefp8.hf.saving import origin
+from moefp8.hf.saving import origin, unloaded
 from moefp8.hf.source import Opened, Source, open_model
 from moefp8.hf.source.architecture import float_config
 
@@ -36,6 +37,7 @@ def from_pretrained(
     """Load a model with FP8 experts from a float or FP8 checkpoint, or with its MXFP4 experts.
 
     `options` are those of transformers, such as `device_map`, `dtype` and `revision`.
+    A PEFT adapter is loaded with its base model.
     With `expert_parallel`, True or a process group, each rank loads only its share of the experts.
     """
     for option, reason in _REFUSED.items():
@@ -48,6 +50,8 @@ def from_pretrained(
     config = _config(source, options)
     opened = open_model(source, config, options.get("key_mapping"))
     weights, layout = opened.weights, opened.reading.layout
+    adapter_name = options.pop("adapter_name", "default")
+    adapter = source.adapter and Applier(source.adapter, layout, adapter_name)
     ranks = Ranks(layout.forms, expert_parallel) if expert_parallel else None
     supplier = Supplier(weights, opened.reading, ranks.shares if ranks else {})
 
@@ -65,12 +69,16 @@ def from_pretrained(
         **options,
     )
     model = result[0] if isinstance(result, tuple) else result
-    model.name_or_path = model.config.name_or_path = source.name
-    compat.set_conversions_made(model, layout.conversions.used())
+    model.name_or_path = model.config.name_or_path = source.files.name
+    conversions = layout.conversions.used()
+    unloaded.remember(model, layout, source.files.folder, weights.checkpoint)
+    if supplier.mxfp4 and not ranks:
+        origin.remember(model, weights, opened.reading, source)
+    if adapter:
+        adapter.apply(model)
+    compat.set_conversions_made(model, conversions)
     if ranks:
         ranks.connect(model)
-    elif supplier.mxfp4:
-        origin.remember(model, weights, opened.reading, source)
     if weights.requantized:
         warnings.warn(
             f"{len(weights.requantized)} weights, such as {min(weights.requantized)}, have scales "
@@ -96,6 +104,8 @@ def load_unquantized(opened: Opened, **options: Any) -> Any:
     )
     for key in sorted(report["missing_keys"]):
         raise ValueError(f"transformers does not find {key} in {weights.checkpoint.folder}")
+    if opened.adapter:
+        Applier(opened.adapter, layout).apply(model)
     return model
 
 

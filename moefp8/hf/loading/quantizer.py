@@ -15,7 +15,8 @@ from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner, ties
 from moefp8.hf.layout import ModelLayout
 from moefp8.hf.loading import on_load
-from moefp8.hf.saving import install_save
+from moefp8.hf.loading.adapter import guard_biases
+from moefp8.hf.saving import install_save, unloaded
 from moefp8.layers import FP4Experts, FP8Experts, FP8Linear, QuantizedExperts
 
 METHOD = "moefp8"
@@ -77,7 +78,9 @@ class FP8ExpertsQuantizer(HfQuantizer):
         layout = supplier.reading.layout if supplier else ModelLayout(model)
         self.forms, tied = supplier.forms if supplier else layout.forms, layout.tied_experts
         if not supplier:
-            on_load.check_files(layout, options.get("checkpoint_files") or ())
+            files = options.get("checkpoint_files") or ()
+            on_load.check_files(layout, files)
+            unloaded.remember_files(model, layout, files)
             self.operation = on_load.QuantizeExperts(self.forms)
         for name, form in self.forms.items():
             original = model.get_submodule(name)
@@ -136,6 +139,7 @@ class FP8ExpertsQuantizer(HfQuantizer):
         self.supplier, self.operation, self.forms = None, None, {}
         compat.allow_casts(model)  # our modules keep their weights out of a cast
         install_save(model)
+        guard_biases(model)
 
     def is_serializable(self) -> bool:
         """Not by transformers' code: `install_save` gives the model a save_pretrained that can."""

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from moefp8.checkpoint.writer import Contents, Entry
 from moefp8.core.formats import FP8Tensor
 from moefp8.hf import compat
 from moefp8.hf.layout import Leaf, Reading
+from moefp8.hf.saving import unloaded
 from moefp8.hf.source import Source, open_floats
 from moefp8.hf.source.architecture import mark_fp8_experts, without_quantization
 
@@ -71,11 +73,18 @@ def convert(
     for option in download_options:
         raise TypeError(f"convert has no option {option}")
     shard_bytes = writer.shard_limit("shard_bytes", shard_bytes)
-    partial.check_destination(destination, source.folder)
+    partial.check_destination(destination, source.files.folder)
+    if source.adapter and source.adapter.files is not source.files:
+        raise ValueError(
+            f"{source.name} is an adapter. Convert its base model, {source.files.name}, and load "
+            "the adapter on that, or merge the two first"
+        )
+    if source.adapter:
+        warnings.warn(f"the adapter in {source.files.folder} is not applied", stacklevel=2)
     if (opened := open_floats(source)) is None:
         kind = "MXFP4" if source.expected().mxfp4 else "FP8"
         raise ValueError(f"{source.name} is {kind} already: load it with moefp8.from_pretrained")
-    _, weights, reading = opened
+    weights, reading = opened.weights, opened.reading
     plan = _Plan(weights, reading, linears)
     shards, files = plan.contents.shards(shard_bytes), weights.checkpoint.files
     job = {
@@ -85,31 +94,16 @@ def convert(
         "options": [linears, shard_bytes],
         "shards": [[name, len(entries)] for name, entries in shards.items()],
     }
-    sizes = {name: sum(entry.size for entry in entries) for name, entries in shards.items()}
+    checkpoint = weights.checkpoint
+    unread = unloaded.beyond(reading.layout, {*checkpoint.absent, *checkpoint.unlisted})
+    unloaded.warn_of(unread, f"they are not where {checkpoint.entry} would have them")
+    unloaded.warn_of_files(source.folder, checkpoint.strays())
 
     with partial.working_folder(destination, job) as journal:
-        resumed, folder = len(journal.done), journal.folder
-        total, written = sum(sizes.values()), sum(sizes[name] for name in journal.done)
-        with tqdm(
-            desc="Converting",
-            total=total,
-            initial=written,
-            unit="B",
-            unit_scale=True,
-            disable=not verbose,
-        ) as bar:
-            for name in [name for name in shards if name not in journal.done]:
-                plan.worst = (0.0, "")
-                writer.write_shard(folder / name, _counted(shards[name], bar))
-                journal.record(name, worst=plan.worst)
-        for file in source.side_files():
-            _carry(file, folder / file.relative_to(source.folder))
-        plan.contents.write_notice(folder)
-        plan.contents.write_index(folder, list(shards))
-        config = without_quantization(source.settings)
-        mark_fp8_experts(config)
-        config["quantization_config"] = plan.contents.quantization_config()
-        writer.write_json(folder / reader.CONFIG, config)  # last: no loader starts without it
+        resumed = len(journal.done)
+        if not journal.finished:
+            _write_shards(plan, shards, journal, verbose)
+            _write_the_rest(plan.contents, list(shards), source, journal.folder)
 
     error, tensor = max(tuple(notes["worst"]) for notes in journal.done.values())
     before = sum(file.stat().st_size for file in files)
@@ -118,6 +112,35 @@ def convert(
     if verbose:
         print(result)
     return result
+
+
+def _write_shards(
+    plan: "_Plan", shards: dict[str, list[Entry]], journal: partial.Journal, verbose: bool
+) -> None:
+    sizes = {name: sum(entry.size for entry in entries) for name, entries in shards.items()}
+    with tqdm(
+        desc="Converting",
+        total=sum(sizes.values()),
+        initial=sum(sizes[name] for name in journal.done),
+        unit="B",
+        unit_scale=True,
+        disable=not verbose,
+    ) as bar:
+        for name in [name for name in shards if name not in journal.done]:
+            plan.worst = (0.0, "")
+            writer.write_shard(journal.folder / name, _counted(shards[name], bar))
+            journal.record(name, worst=plan.worst)
+
+
+def _write_the_rest(contents: Contents, shards: list[str], source: Source, folder: Path) -> None:
+    for file in source.side_files():
+        _carry(file, folder / file.relative_to(source.files.folder))
+    contents.write_notice(folder, folder)
+    contents.write_index(folder, shards)
+    config = without_quantization(source.settings)
+    mark_fp8_experts(config)
+    config["quantization_config"] = contents.quantization_config()
+    writer.write_json(folder / reader.CONFIG, config)  # last: no loader starts without it
 
 
 def _counted(entries: list[Entry], bar: tqdm) -> Iterator[Entry]:
@@ -133,7 +156,7 @@ def _carry(file: Path, copy: Path) -> None:
             errors="surrogateescape"
         )
     copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.write_bytes(data)
+    writer.replace_file(copy, data)
 
 
 class _Plan:

@@ -1,16 +1,16 @@
 """`save_pretrained` for a model with FP8 modules. It writes what `convert` writes."""
 
-import copy
+import functools
 import json
 import os
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from moefp8.checkpoint import reader, staging, writer
 from moefp8.checkpoint.reader import Stored
@@ -20,13 +20,19 @@ from moefp8.core.checks import FP8
 from moefp8.hf import compat, methods
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import ModelLayout, Reading
-from moefp8.hf.saving import origin
-from moefp8.hf.source.architecture import build_config, float_config, mark_fp8_experts
+from moefp8.hf.saving import checks, origin, unloaded
+from moefp8.hf.saving.checks import State
+from moefp8.hf.source.architecture import build_config, float_config, mark_fp8_experts, skeleton_of
 from moefp8.hf.source.files import GENERATION_CONFIG
 
 _NO_EFFECT = ("safe_serialization", "save_function", "save_peft_format", "save_original_format")
 _HUB = ("repo_id", "token", "private", "commit_message", "create_pr")
-State = Mapping[str, Tensor]
+
+
+class Plan(NamedTuple):
+    layout: ModelLayout
+    contents: Contents
+    settings: dict[str, Any]  # config.json
 
 
 def install_save(model: nn.Module) -> None:
@@ -46,39 +52,66 @@ def save_pretrained(
     **options: Any,
 ) -> None:
     """Write the model as an FP8 checkpoint, in place of any checkpoint in that folder."""
-    if compat.holds_adapters(model):  # of which transformers writes only the adapters
-        return type(model).save_pretrained(
-            model, save_directory, is_main_process, state_dict, push_to_hub, **options
-        )
-    for option, value in options.items():
-        if value and option not in (*_NO_EFFECT, *_HUB):
-            raise ValueError(f"save_pretrained of a model with FP8 experts does not take {option}")
-    limit = writer.shard_limit("max_shard_size", max_shard_size or "5GB")
-    contents, config = _plan(model, model.state_dict() if state_dict is None else state_dict)
-    if not is_main_process:
-        return None
     folder = Path(save_directory)
-    hub = {option: options[option] for option in _HUB if option in options}
+    hub = {option: options.pop(option) for option in _HUB if option in options}
+    if compat.holds_adapters(model):
+        is_main_process &= not (dist.is_initialized() and dist.get_rank())  # as transformers has it
+        write = functools.partial(_write_adapter, model, state_dict, options)
+    else:
+        for option, value in options.items():
+            if value and option not in _NO_EFFECT:
+                raise ValueError(
+                    f"save_pretrained of a model with FP8 experts does not take {option}"
+                )
+        limit = writer.shard_limit("max_shard_size", max_shard_size or "5GB")
+        plan = _plan(model, model.state_dict() if state_dict is None else state_dict)
+        write = functools.partial(_write, model, plan, limit, folder)
+    if not is_main_process:
+        return
     upload = compat.start_upload(model, folder, **hub) if push_to_hub else None
     with staging.replacing(folder) as new:
-        shards = contents.shards(limit)
-        for name, entries in shards.items():
-            writer.write_shard(new / name, entries)
-        contents.write_index(new, list(shards))
-        if model.can_generate():
-            writer.write_json(new / GENERATION_CONFIG, _generation_settings(model))
-        writer.write_json(new / reader.CONFIG, config)
-    contents.write_notice(folder)
-    if contents.private and (left := [p for p in reader.PICKLES if (folder / p).exists()]):
-        warnings.warn(
-            f"{folder} still holds {left[0]}, whose older weights plain transformers would take in "
-            "place of those just saved: move it away",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    if source := origin.recall(model):
-        source.unloaded.follow(folder)
-    return upload() if upload else None
+        write(new)
+    if upload:
+        upload()
+
+
+def _write_adapter(model: Any, state: State | None, options: dict[str, Any], new: Path) -> None:
+    """Of a model that has adapters, transformers writes only those."""
+    type(model).save_pretrained(model, new, state_dict=state, **options)
+
+
+def _write(model: PreTrainedModel, plan: Plan, limit: int, folder: Path, new: Path) -> None:
+    """Fill `new`, which is to take the place of the checkpoint in `folder`."""
+    layout, contents, settings = plan
+    left = _unloaded(model)
+    copied = left.entries(layout, folder) if left else {}
+    contents.entries += copied.values()
+    shards = contents.shards(limit)
+    for name, entries in shards.items():
+        writer.write_shard(new / name, entries)
+    contents.write_index(new, list(shards))
+    contents.write_notice(new, folder)
+    if model.can_generate():
+        writer.write_json(new / GENERATION_CONFIG, _generation_settings(model))
+    writer.write_json(new / reader.CONFIG, settings)
+    # Plain transformers can load a class that it does not know, if it is handed that class.
+    if contents.private or model.config.model_type in CONFIG_MAPPING:
+        checks.check_files(new)
+    unloaded.set_aside(folder, new, layout, left, copied)
+    if left and copied:
+        left.follow(folder)
+    rivals = {reader.ADAPTER_CONFIG: "whose adapter a load would apply to the weights just saved"}
+    if contents.private:
+        older = "whose older weights plain transformers would take in place of those just saved"
+        rivals |= dict.fromkeys(reader.PICKLES, older)
+    for name in filter(lambda name: (folder / name).exists(), rivals):
+        message = f"{folder} still holds {name}, {rivals[name]}: move it away"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _unloaded(model: nn.Module) -> unloaded.Unloaded | None:
+    source = origin.recall(model)
+    return unloaded.recall(model) or (source.unloaded if source else None)
 
 
 def _generation_settings(model: Any) -> dict[str, Any]:
@@ -88,25 +121,28 @@ def _generation_settings(model: Any) -> dict[str, Any]:
     return settings
 
 
-def _plan(model: PreTrainedModel, state: State) -> tuple[Contents, dict[str, Any]]:
-    config = float_config(model.config)
-    with torch.device("meta"):
-        layout = ModelLayout(type(model)(copy.deepcopy(config)))
-    _check_state(state, layout)
+def _plan(model: PreTrainedModel, state: State) -> Plan:
+    config, layout = float_config(model.config), ModelLayout(skeleton_of(model))
+    checks.check_state(state, layout)
+    checks.check_layers(model, layout)
     config.dtype = layout.main_dtype((key, t.dtype, t.numel()) for key, t in state.items())
     config.architectures = [type(model).__name__]
     settings = json.loads(config.to_json_string())
     if (source := origin.recall(model)) and source.covers(layout, state):
         settings["quantization_config"] = source.settings["quantization_config"]
         unchanged = _describes(source.settings, config)
-        return Contents(source.entries(state)), source.settings if unchanged else settings
+        return Plan(
+            layout, Contents(source.entries(state)), source.settings if unchanged else settings
+        )
     contents = _contents(model, layout, state)
+    if left := _unloaded(model):
+        contents.float_linears += (n for n in left.float_linears if not layout.knows(f"{n}.weight"))
     settings["quantization_config"] = contents.quantization_config()
     if any(state[f"{module}.{WEIGHTS[0]}"].dtype != FP8 for module in layout.forms):
         settings["quantization_config"]["expert_dtype"] = "fp4"
     else:
         mark_fp8_experts(settings)
-    return contents, settings
+    return Plan(layout, contents, settings)
 
 
 def _describes(settings: dict[str, Any], config: PreTrainedConfig) -> bool:
@@ -114,36 +150,6 @@ def _describes(settings: dict[str, Any], config: PreTrainedConfig) -> bool:
     original = build_config(reader.CONFIG, settings, {})[0]
     original.dtype = original.dtype or torch.bfloat16
     return original.to_json_string() == config.to_json_string()
-
-
-def _check_state(state: State, layout: ModelLayout) -> None:
-    """Raise unless the config describes these weights, so that they would load again."""
-    sizes = {key: t.numel() for key, t in layout.state.items() if not layout.owner(key)}
-    for module, form in layout.forms.items():
-        for leaf in (*WEIGHTS, *form.biases):
-            key, names = f"{module}.{leaf}", [f"{module}.{name}" for name in form.names(leaf)]
-            if leaf in WEIGHTS and names[0] in state and state[names[0]].element_size() > 1:
-                raise ValueError(f"cannot save {key}, which is not FP8 yet: call replace_experts")
-            packed = key in state and state[key].dtype == torch.uint8  # two weights to a byte
-            sizes[key] = sum(layout.state[name].numel() for name in names) // (2 if packed else 1)
-    quantized = [key for key, t in state.items() if t.dtype == FP8 or _is_codes(key, t, layout)]
-    scales = {key + SCALE_SUFFIX for key in quantized}
-    for key in sorted(state.keys() ^ (sizes.keys() | scales), key=compat.natural_order):
-        raise ValueError(f"cannot save this model: it differs from its config at {key}")
-    for key, tensor in state.items():
-        if tensor.is_meta:
-            raise ValueError(f"cannot save {key}, which is offloaded: use `moefp8 convert`")
-        if key in scales:
-            if not tensor.isfinite().all():
-                raise ValueError(f"cannot save {key}, which holds NaN or infinity")
-        elif tensor.numel() != sizes[key]:
-            raise ValueError(
-                f"cannot save {key}: its shape {list(tensor.shape)} is not the config's"
-            )
-
-
-def _is_codes(key: str, tensor: Tensor, layout: ModelLayout) -> bool:
-    return tensor.dtype == torch.uint8 and key in layout.own_names
 
 
 def _contents(model: PreTrainedModel, layout: ModelLayout, state: State) -> Contents:
@@ -159,6 +165,10 @@ def _contents(model: PreTrainedModel, layout: ModelLayout, state: State) -> Cont
     shapes = {k: t for k, t in shapes.items() if (layout.owner(k) or [None])[0] not in copies}
     floats = compat.remove_tied_weights_from_state_dict(floats, model)
     stored = compat.revert_conversions(layout.skeleton, model, floats | shapes)
+    if not all(layout.knows(name) for name, tensor in stored.items() if tensor.is_meta):
+        # The experts came in our layout, and a conversion for other tensors took their names.
+        own = {key: shapes.pop(key) for key in list(shapes) if layout.owner(key)}
+        stored = compat.revert_conversions(layout.skeleton, model, floats | shapes) | own
 
     headers = {n: Stored(Path("the model"), "", tuple(t.shape), False) for n, t in stored.items()}
     layout.locate_all(headers)
@@ -180,7 +190,7 @@ def _contents(model: PreTrainedModel, layout: ModelLayout, state: State) -> Cont
         Entry(sum(tensor.nbytes for tensor in groups[name].values()), groups[name].copy)
         for name in sorted(groups, key=compat.natural_order)
     ]
-    mxfp4 = any(_is_codes(key, tensor, layout) for key, tensor in state.items())
+    mxfp4 = any(checks.is_codes(key, tensor, layout) for key, tensor in state.items())
     private = "its MXFP4 experts have moefp8's layout" if mxfp4 else reading.private_reason(linears)
     return Contents(entries, layout.float_linears(kept, linears), private)
 

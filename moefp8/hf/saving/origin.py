@@ -4,20 +4,14 @@ Such files have no common standard: each family has its own names, types and sha
 remembers those of its own.
 """
 
-import contextlib
-import dataclasses
 import functools
-import re
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moefp8.checkpoint import scales
-from moefp8.checkpoint.reader import Checkpoint, Stored
 from moefp8.checkpoint.stored import DTYPES, Stack, Weights
 from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.checkpoint.writer import Entry
@@ -26,6 +20,7 @@ from moefp8.core.constants import blocks
 from moefp8.core.formats.fp8 import dequantize
 from moefp8.hf import compat
 from moefp8.hf.layout import ModelLayout, Reading
+from moefp8.hf.saving.unloaded import Unloaded
 from moefp8.hf.source import Source
 
 _KEPT = "_moefp8_origin"
@@ -51,52 +46,14 @@ class Record(NamedTuple):
     expanded_by: Tensor | None = None  # the scales of an FP8 weight that the model holds as floats
 
 
-@dataclasses.dataclass
-class Unloaded:
-    """What the model skips, such as multi-token prediction layers. It waits in the files."""
-
-    folder: Path
-    names: list[str]
-    stamps: list[tuple[str, int, int]]
-
-    def entries(self) -> list[Entry]:
-        if not self.names:
-            return []
-        with contextlib.suppress(OSError, ValueError):
-            checkpoint = Checkpoint(self.folder)
-            if _stamps(checkpoint) == self.stamps:
-                return [_copied(checkpoint, name) for name in self.names]
-        warnings.warn(
-            f"{self.folder} has changed since the model was loaded, so {len(self.names)} tensors "
-            f"that the model does not hold, such as {self.names[0]}, are not saved",
-            stacklevel=1,
-        )
-        return []
-
-    def follow(self, folder: Path) -> None:
-        """Note a save, which may have taken the place of those files."""
-        if self.names and folder.resolve() == self.folder:
-            checkpoint = Checkpoint(self.folder)
-            if checkpoint.tensors.keys() >= set(self.names):
-                self.stamps = _stamps(checkpoint)
-
-
-def _stamps(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
-    return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in checkpoint.files]
-
-
-def _copied(checkpoint: Checkpoint, name: str) -> Entry:
-    return Entry(_size(checkpoint.tensors[name]), lambda: {name: checkpoint.read(name)})
-
-
-def _size(tensor: Spelling | Stored) -> int:
+def _size(tensor: Spelling) -> int:
     return torch.Size(tensor.shape).numel() * DTYPES.get(tensor.dtype, torch.float32).itemsize
 
 
 class Origin(NamedTuple):
     settings: dict[str, Any]  # config.json
     records: list[Record]
-    unloaded: Unloaded
+    unloaded: Unloaded | None = None  # only in the pickles of version 0.2
 
     def covers(self, layout: ModelLayout, state: Mapping[str, Tensor]) -> bool:
         """Whether the model still has the tensors that it was loaded with."""
@@ -116,7 +73,7 @@ class Origin(NamedTuple):
         return [
             Entry(_size(record.data), functools.partial(_tensors, record, state))
             for record in sorted(self.records, key=lambda r: compat.natural_order(r.data.name))
-        ] + self.unloaded.entries()
+        ]
 
 
 def recall(model: nn.Module) -> Origin | None:
@@ -158,13 +115,9 @@ def remember(model: nn.Module, weights: Weights, reading: Reading, source: Sourc
                 values = scales.decode(scale.name, weights.checkpoint.read(scale.name))
                 record = record._replace(expanded_by=values)
         records.append(record)
-    patterns, checkpoint = compat.skipped_keys(layout.skeleton), weights.checkpoint
-    skipped = {n for n in checkpoint.tensors if any(re.search(pattern, n) for pattern in patterns)}
-    skipped -= {part.name for record in records for part in (record.data, record.scale) if part}
-    unloaded = Unloaded(checkpoint.folder.resolve(), sorted(skipped), _stamps(checkpoint))
     if quantization := source.settings.get("quantization_config") or source.quantization():
         settings = source.settings | {"quantization_config": quantization}
-        vars(model)[_KEPT] = Origin(settings, records, unloaded)
+        vars(model)[_KEPT] = Origin(settings, records)
 
 
 def _tensors(record: Record, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

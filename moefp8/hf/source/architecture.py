@@ -121,6 +121,12 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
         ) from error
 
 
+def skeleton_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The float model of the same class and config, on the meta device."""
+    with torch.device("meta"):
+        return type(model)(float_config(model.config))
+
+
 def model_class(config: PreTrainedConfig) -> Any:
     """The one that `architectures` names, or else the fullest."""
     tables = [getattr(transformers, f"MODEL_{head}_MAPPING") for head in _HEADS]

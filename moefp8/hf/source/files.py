@@ -4,24 +4,21 @@ import contextlib
 import copy
 import glob
 import os
-import posixpath
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
-from tqdm.auto import tqdm
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from moefp8.checkpoint import formats, reader, stored
+from moefp8.checkpoint import formats, partial, reader, staging, stored
 from moefp8.checkpoint.formats import Declared
-from moefp8.checkpoint.reader import Checkpoint, read_json
+from moefp8.checkpoint.reader import ADAPTER_CONFIG, CONFIG, Checkpoint, read_json
+from moefp8.hf.source.adapter import Adapter
 from moefp8.hf.source.architecture import QUANTIZATION_KEYS, build_config, sections
+from moefp8.hf.source.repository import OPTIONS, UNCACHED, Repository
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
 WEIGHT_FILES = (
     *("*.safetensors", "*.safetensors.index*.json", "*.bin", "*.bin.index.json"),
     *("*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.onnx"),
@@ -30,46 +27,37 @@ GENERATION_CONFIG = "generation_config.json"
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken")
 # The folders that a tokenizer or a processor saves. Others hold other copies of the weights.
 _SIDE_FOLDERS = ("additional_chat_templates", "*tokenizer", "*processor")
-_ADAPTER = "adapter_config.json"
-_UNCACHED = "not cached, and could not be had from the hub"
 _UNPACKED = (*stored.FLOATS, "I64", "BOOL")
 
 
 class Source:
-    """Reads config.json at once, and fetches the other files when they are asked for."""
+    """Reads config.json at once, and fetches the other files when they are asked for.
+
+    An adapter stands for its base model, with its own tokenizer and settings where it has them.
+    """
 
     def __init__(self, name: str | os.PathLike[str], options: dict[str, Any] | None = None) -> None:
         """Takes transformers' download options out of `options`."""
-        if not isinstance(name, str | os.PathLike):
-            raise TypeError(f"the model must be a name or a folder, got {type(name).__name__}")
         options = {} if options is None else options
-        self.name = os.path.expanduser(name)
-        self._hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-        self._subfolder = options.pop("subfolder", None) or ""
-        self._local = os.path.isdir(self.name)
-        if self._local:
-            self.folder = Path(self.name, self._subfolder)
-        elif os.path.isfile(self.name):
-            raise NotADirectoryError(f"{self.name} is a file: name the model's folder")
-        elif (
-            not isinstance(name, str) or self.name.startswith((".", os.sep)) or name.count("/") > 1
-        ):
-            raise FileNotFoundError(f"there is no folder {self.name}")
-        else:
-            try:
-                snapshot = self._download(quiet=True)
-            except OSError as error:
-                raise OSError(
-                    f"{self.name} is no folder here, and its {reader.CONFIG} could not be had "
-                    f"from the hub or its cache: {error}"
-                ) from error
-            self.folder = snapshot / self._subfolder
-            # Every other file comes from the same commit, even if the branch moves meanwhile.
-            self._hub["revision"] = snapshot.name
-            self._fetch(GENERATION_CONFIG, formats.MODELOPT_CONFIG, quiet=True)
-        if not (self.folder / reader.CONFIG).is_file():
-            raise FileNotFoundError(f"{self.folder} holds no {reader.CONFIG}")
-        self.settings = read_json(self.folder / reader.CONFIG)
+        where = {key: options.pop(key) for key in OPTIONS if key in options}
+        of_adapter = options.pop("adapter_kwargs", None) or {}
+        self.files = named = Repository(name, where | of_adapter)
+        self.name, self.adapter = named.name, None
+        if named.holder(ADAPTER_CONFIG):
+            self.adapter = Adapter(named)
+            self.files = _base(self.adapter, where, of_adapter)
+        elif of_adapter:
+            raise FileNotFoundError(f"{named.folder} holds no {ADAPTER_CONFIG}")
+        self._sides = (named, self.files)
+        self.folder = self.files.holder(CONFIG) or _refuse_folder(self.files.folder)
+        if self.folder != self.files.folder:
+            warnings.warn(
+                f"a save into {self.files.folder} was cut short. Its weights are whole in "
+                f"{self.folder} and are read from there, but other loaders need another save",
+                stacklevel=1,
+            )
+        self.files.fetch(formats.MODELOPT_CONFIG, quiet=True)
+        self.settings = read_json(self.folder / CONFIG)
 
     def quantization(self) -> dict[str, Any] | None:
         """What the config says, which may be out of date."""
@@ -80,7 +68,7 @@ class Source:
             for found in filter(None, map(section.get, QUANTIZATION_KEYS)):
                 if isinstance(found, dict) and "expert_dtype" in section:  # DeepSeek-V4's
                     found = {"expert_dtype": section["expert_dtype"]} | found
-                return found, self.folder / reader.CONFIG
+                return found, self.folder / CONFIG
         path = self.folder / formats.MODELOPT_CONFIG
         return read_json(path) if path.is_file() else None, path
 
@@ -112,7 +100,7 @@ class Source:
         """Whether the config and the index agree that the weights are quantised. Fetches none."""
         if not self.quantization() or self.stored_dtypes() is not None:
             return False
-        self._fetch(reader.INDEX, reader.OWN_INDEX, quiet=True)
+        self.files.fetch(reader.INDEX, reader.OWN_INDEX, quiet=True)
         indexes = [self.folder / name for name in (reader.INDEX, reader.OWN_INDEX)]
         names = [name for path in indexes if path.exists() for name in reader.read_index(path)]
         return any("expert" in name and re.search(r"[._]scales?(_inv)?$", name) for name in names)
@@ -127,10 +115,12 @@ class Source:
 
     def config(self, **overrides: Any) -> tuple[PreTrainedConfig, dict[str, Any]]:
         """The config of the float model, and those of `overrides` that are not settings of it."""
-        return build_config(self.folder / reader.CONFIG, self.settings, overrides)
+        return build_config(self.folder / CONFIG, self.settings, overrides)
 
     def generation_config(self, kind: Any = GenerationConfig) -> GenerationConfig:
-        path = self.folder / GENERATION_CONFIG
+        files, path = self._side(GENERATION_CONFIG), self.folder / GENERATION_CONFIG
+        if self.adapter and files is self.adapter.files is not self.files:
+            path = files.folder / GENERATION_CONFIG
         settings = read_json(path) if path.is_file() else None
         for key, value in (settings or {}).items():
             ids = value if isinstance(value, list) else [value]
@@ -141,93 +131,107 @@ class Source:
                 return kind.from_model_config(copy.deepcopy(self.settings))
             return kind.from_dict(settings)
         except Exception as error:  # transformers' validators, on values of any type
-            path = path.with_name(reader.CONFIG) if settings is None else path
+            path = self.folder / CONFIG if settings is None else path
             raise ValueError(f"{path} is not valid: {error}") from error
 
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
         # Without a vocabulary, transformers would make a tokenizer that knows no words.
-        if not self._has_vocabulary():
-            self._fetch(*_VOCABULARIES, quiet=True)
-        if not self._has_vocabulary() and not (trust_remote_code and self._has("tokenizer*")):
+        files = self._side(*_VOCABULARIES)
+        if files is None and trust_remote_code and self.files.has("tokenizer*"):
+            files = self.files
+        if files is None:
             raise FileNotFoundError(self._no_tokenizer())
         config = self.config()[0]
         try:
             return AutoTokenizer.from_pretrained(
-                self.name,
+                files.name,
                 config=config,
-                subfolder=self._subfolder,
+                subfolder=files.subfolder,
                 trust_remote_code=trust_remote_code,
-                **self._hub,
+                **files.hub,
             )
         except Exception as error:  # the tokenizers library raises plain Exceptions
-            for file in sorted(self.folder.glob("*token*.json")):
+            for file in sorted(files.folder.glob("*token*.json")):
                 read_json(file)  # which names the file, if that is the cause
-            raise ValueError(f"the tokenizer in {self.folder} cannot be read: {error!r}") from error
+            raise ValueError(
+                f"the tokenizer in {files.folder} cannot be read: {error!r}"
+            ) from error
 
     def checkpoint(self) -> Checkpoint:
-        if not self._has(*reader.ENTRY_POINTS) or self._hub.get("force_download"):
-            self._fetch(*reader.ENTRY_POINTS)
-        if not self._local and not self._has(*reader.ENTRY_POINTS):
+        files, again = self.files, self.files.hub.get("force_download")
+        if not files.has(*reader.ENTRY_POINTS) or again:
+            files.fetch(*reader.ENTRY_POINTS)
+        if not files.local and not files.has(*reader.ENTRY_POINTS):
             raise FileNotFoundError(
-                f"{self.name} has neither {reader.SINGLE_FILE} nor {reader.INDEX} on the hub or, "
+                f"{files.name} has neither {reader.SINGLE_FILE} nor {reader.INDEX} on the hub or, "
                 "if you are offline, in its cache. moefp8 reads only safetensors, never pickles"
             )
         shards = reader.shard_names(self.folder)
-        if self._hub.get("force_download") or not all((self.folder / n).exists() for n in shards):
-            self._fetch(*map(glob.escape, shards))
-        if (self.folder / _ADAPTER).exists():
-            warnings.warn(f"the adapter in {self.folder} is not applied", stacklevel=1)
-        return Checkpoint(self.folder, "missing" if self._local else _UNCACHED)
+        if again or not all((self.folder / name).exists() for name in shards):
+            files.fetch(*map(glob.escape, shards))
+        return Checkpoint(self.folder, "missing" if files.local else UNCACHED)
 
     def side_settings(self, name: str) -> dict[str, Any]:
         """What a JSON file beside the config holds, if there is one."""
-        self._fetch(name, quiet=True)
-        return read_json(self.folder / name) if self._has(name) else {}
+        files = self._side(name)
+        return read_json(files.folder / name) if files else {}
 
     def side_files(self) -> list[Path]:
         """The tokenizer, the processor, the licence: whatever is not the weights or about them."""
-        self._fetch("*", skip=(*WEIGHT_FILES, "*/*"), quiet=True)
-        self._fetch(*(f"{name}/*" for name in _SIDE_FOLDERS), quiet=True)
-        if not self._local and not self._has_vocabulary():
+        self.files.fetch("*", skip=(*WEIGHT_FILES, "*/*"), quiet=True)
+        self.files.fetch(*(f"{name}/*" for name in _SIDE_FOLDERS), quiet=True)
+        if not self.files.local and not self.files.has(*_VOCABULARIES):
             warnings.warn(f"{self._no_tokenizer()}, so the result has none", stacklevel=3)
         return sorted(self._side_files())
 
     def _side_files(self) -> Iterator[Path]:
-        skipped = (reader.CONFIG, formats.MODELOPT_CONFIG, _ADAPTER, ".*", *WEIGHT_FILES)
-        for path in self.folder.iterdir():
+        skipped = (CONFIG, formats.MODELOPT_CONFIG, ADAPTER_CONFIG, ".*", *WEIGHT_FILES)
+        for path in self.files.folder.iterdir():
             if path.is_dir() and any(map(path.match, _SIDE_FOLDERS)):
                 yield from (file for file in path.rglob("*") if file.is_file())
             elif path.is_file() and not any(map(path.match, skipped)):
                 yield path
 
-    def _has(self, *patterns: str) -> bool:
-        return any(any(self.folder.glob(pattern)) for pattern in patterns)
-
-    def _has_vocabulary(self) -> bool:
-        return self._has(*_VOCABULARIES)
+    def _side(self, *patterns: str) -> Repository | None:
+        """Whichever has such a file: the adapter, or else the model."""
+        for files in dict.fromkeys(self._sides):
+            if not files.has(*patterns) or files.hub.get("force_download"):
+                files.fetch(*patterns, quiet=True)
+            if files.has(*patterns):
+                return files
+        return None
 
     def _no_tokenizer(self) -> str:
-        if self._local:
-            return f"{self.folder} holds no tokenizer"
-        return f"the tokenizer of {self.name} is {_UNCACHED}"
-
-    def _fetch(self, *patterns: str, skip: Sequence[str] = (), quiet: bool = False) -> None:
-        """Offline, the cache is all there is. What it lacks is an error once it is needed."""
-        try:
-            if not self._local:
-                self._download(*patterns, skip=skip, quiet=quiet)
-        except LocalEntryNotFoundError as error:
-            warnings.warn(str(error), stacklevel=1)
-
-    def _download(self, *patterns: str, skip: Sequence[str] = (), quiet: bool = False) -> Path:
-        """The folder in the hub's cache that holds config.json and these files."""
-        options = {key: value for key, value in self._hub.items() if key != "proxies"}
-        patterns = (reader.CONFIG, *patterns)  # the client complains if no file matches
-        for option, names in (("allow_patterns", patterns), ("ignore_patterns", skip)):
-            options[option] = [posixpath.join(self._subfolder, name) for name in names]
-        return Path(snapshot_download(self.name, tqdm_class=_Quiet if quiet else None, **options))
+        if self.files.local:
+            return f"{self.files.folder} holds no tokenizer"
+        return f"the tokenizer of {self.files.name} is {UNCACHED}"
 
 
-class _Quiet(tqdm):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, disable=True, total=options.get("total"))
+def _base(adapter: Adapter, where: dict[str, Any], of_adapter: dict[str, Any]) -> Repository:
+    """The folder itself if it holds a model too, as in transformers, and else the one named."""
+    if adapter.files.local:
+        own = Repository(adapter.files.name, where) if of_adapter else adapter.files
+        if (folder := own.holder(CONFIG)) and any(
+            os.path.lexists(folder / name) for name in (*reader.ENTRY_POINTS, *reader.PICKLES)
+        ):
+            return own
+    # These two tell where the adapter is, unless it was given its own.
+    spent = {"revision", "subfolder"} - of_adapter.keys()
+    base = adapter.base({k: v for k, v in where.items() if k not in spent and v is not None})
+    if base.holder(ADAPTER_CONFIG):
+        raise ValueError(
+            f"the base model of the adapter in {adapter.folder} is {base.name}, which holds an "
+            f"adapter too: merge that one into its model, or remove its {ADAPTER_CONFIG}"
+        )
+    return base
+
+
+def _refuse_folder(folder: Path) -> NoReturn:
+    problem = f"{folder} holds no {CONFIG}"
+    if left := staging.stranded(folder):
+        problem += f": a save was cut short, and the rest of its files are in {left[0]}"
+    elif partial.is_unfinished(folder):
+        problem += ": its conversion is unfinished, so run that again"
+    elif inner := sorted(folder.glob(f"[!.]*/{ADAPTER_CONFIG}")):
+        problem += f", but {inner[0].parent} holds an adapter"
+    raise FileNotFoundError(problem)

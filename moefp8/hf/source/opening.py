@@ -9,6 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from moefp8.checkpoint.stored import Weights
 from moefp8.hf.layout import Incomplete, ModelLayout, Reading
+from moefp8.hf.source.adapter import Adapter
 from moefp8.hf.source.architecture import model_class, skeleton
 from moefp8.hf.source.files import Source
 
@@ -17,6 +18,7 @@ class Opened(NamedTuple):
     config: PreTrainedConfig
     weights: Weights
     reading: Reading
+    adapter: Adapter | None
 
 
 def open_floats(source: Source) -> Opened | None:
@@ -41,7 +43,7 @@ def open_model(
     def read(config: PreTrainedConfig, layout: ModelLayout) -> Opened:
         layout.locate_all(checkpoint.tensors)
         weights = Weights(checkpoint, declared, layout.knows)
-        return Opened(config, weights, Reading.of(layout, weights))
+        return Opened(config, weights, Reading.of(layout, weights), source.adapter)
 
     def leaves_out(layout: ModelLayout) -> bool:
         return any(whole.knows(name) and not layout.knows(name) for name in checkpoint.tensors)

@@ -16,7 +16,7 @@ from tiny_tokenizer import save_tokenizer
 
 import moefp8
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "expert_parallel.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "expert_parallel.py"
 
 
 def load_shares(folders):

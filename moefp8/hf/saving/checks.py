@@ -1,0 +1,85 @@
+"""Refusing a save that would not load again as the same model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moefp8.checkpoint.weights import SCALE_SUFFIX
+from moefp8.core.activation import Activation
+from moefp8.core.checks import FP8
+from moefp8.hf import compat
+from moefp8.hf.experts import WEIGHTS
+from moefp8.hf.layout import ModelLayout
+from moefp8.hf.source import Source, open_model
+
+State = Mapping[str, Tensor]
+
+
+def check_state(state: State, layout: ModelLayout) -> None:
+    """Raise unless the config describes these weights, so that they would load again."""
+    sizes = {key: t.numel() for key, t in layout.state.items() if not layout.owner(key)}
+    for module, form in layout.forms.items():
+        for leaf in (*WEIGHTS, *form.biases):
+            key, names = f"{module}.{leaf}", [f"{module}.{name}" for name in form.names(leaf)]
+            if leaf in WEIGHTS and names[0] in state and state[names[0]].element_size() > 1:
+                raise ValueError(
+                    f"cannot save {key}, which is not FP8 yet: call replace_experts on the "
+                    "whole model"
+                )
+            packed = key in state and state[key].dtype == torch.uint8  # two weights to a byte
+            sizes[key] = sum(layout.state[name].numel() for name in names) // (2 if packed else 1)
+    quantized = [key for key, t in state.items() if t.dtype == FP8 or is_codes(key, t, layout)]
+    scales = {key + SCALE_SUFFIX for key in quantized}
+    for key in sorted(state.keys() ^ (sizes.keys() | scales), key=compat.natural_order):
+        raise ValueError(f"cannot save this model: it differs from its config at {key}")
+    for key, tensor in state.items():
+        if tensor.is_meta:
+            raise ValueError(f"cannot save {key}, which is offloaded: use `moefp8 convert`")
+        if key in scales:
+            if not tensor.isfinite().all():
+                raise ValueError(f"cannot save {key}, which holds NaN or infinity")
+        elif tensor.numel() != sizes[key]:
+            raise ValueError(
+                f"cannot save {key}: its shape {list(tensor.shape)} is not the config's"
+            )
+
+
+def is_codes(key: str, tensor: Tensor, layout: ModelLayout) -> bool:
+    return tensor.dtype == torch.uint8 and key in layout.own_names
+
+
+def check_layers(model: nn.Module, layout: ModelLayout) -> None:
+    """The files hold a layer's tensors alone. Loading takes the rest from the config."""
+    for name, form in layout.forms.items():
+        layer: Any = model.get_submodule(name)
+        settings = form.norm._asdict() if form.norm else {}
+        differing = [key for key, value in settings.items() if getattr(layer, key, None) != value]
+        if not _same_function(getattr(layer, "activation", None), form.activation):
+            differing.append("activation")
+        for key in differing:
+            raise ValueError(
+                f"cannot save {name}: its {key} is not that of the config, which it would be "
+                "loaded with"
+            )
+
+
+@torch.no_grad()
+def _same_function(first: Any, second: Any) -> bool:
+    if first == second:
+        return True
+    sizes = torch.logspace(-2, 6, 49, dtype=torch.float32, device="cpu")
+    gate, up = torch.cartesian_prod(*[torch.cat((sizes, -sizes))] * 2).T.reshape(2, -1, 2)
+    a, b = ((function or Activation())(gate.clone(), up.clone()) for function in (first, second))
+    return bool(((a - b).abs() <= 1e-4 * b.abs() + 1e-5 * (1 + up.abs())).all())
+
+
+def check_files(folder: Path) -> None:
+    """Open the files as a load would."""
+    try:
+        source = Source(folder)
+        open_model(source, source.config()[0])
+    except ValueError as error:
+        raise ValueError(f"cannot save this model, which would not load again: {error}") from None
