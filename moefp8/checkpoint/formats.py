@@ -1,12 +1,13 @@
 """What a config says of its checkpoint's format, so that others are refused before any download.
 
-The tensors have the last word: see `scales.py` and `stored.py`.
+The tensors have the last word: see `dialects/`.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from moefp8.core.constants import SCALE_BLOCK
+from moefp8.core.formats import BLOCK_FP8, MXFP4, Format
 
 # What one scale may cover.
 TENSOR, CHANNEL, BLOCK = "tensor", "channel", "block"
@@ -33,7 +34,7 @@ class Declared(NamedTuple):
 
     granularities: frozenset[str] = ANY
     fp8: bool = False
-    mxfp4: bool = False  # the experts
+    experts: Format = BLOCK_FP8  # that they are held in
     foreign: bool = False  # moefp8 writes no such config
 
 
@@ -58,13 +59,13 @@ def declared(quantization: dict[str, Any] | None) -> Declared:
         raise ValueError("moefp8 cannot read a checkpoint with rotations (transform_config)")
     method = _word(quantization.get("quant_method") or "")
     if method in _MXFP4_METHODS:
-        return Declared(mxfp4=True, foreign=True)
+        return Declared(experts=MXFP4, foreign=True)
     experts = _word(quantization.get("expert_dtype") or "fp8")
     if experts not in ("fp8", "fp4", "mxfp4", "bf16", "bfloat16", *_E4M3):
         refuse(experts.upper())
     ours = "ignored_layers" in quantization or quantization.get("activation_scheme") == "moefp8"
     found = frozenset(_granularities(method, quantization))
-    return Declared(found or ANY, True, experts.endswith("fp4"), not ours)
+    return Declared(found or ANY, True, MXFP4 if experts.endswith("fp4") else BLOCK_FP8, not ours)
 
 
 def _word(value: object) -> str:

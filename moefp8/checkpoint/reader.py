@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -28,6 +29,17 @@ _SHARD = re.compile(rf"(model|{OWN_STEM})(\.safetensors)?(-\d+-of-\d+)?\.safeten
 # Other copies of the weights, such as variants and Mistral's own layout, and adapters.
 _NO_STRAY = re.compile(r"model\.|model-\d|consolidated|adapter_|\.")
 _SAMPLE = 256  # bytes
+
+# Types, as safetensors spells them.
+FP8 = "F8_E4M3"
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+DTYPES = FLOATS | {
+    FP8: torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+}
 
 
 class Stored(NamedTuple):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from moefp8.checkpoint.formats import BLOCK, CHANNEL, TENSOR
-from moefp8.checkpoint.weights import SCALE_SUFFIX, Packing
+from moefp8.checkpoint.weights import Packing
 from moefp8.core.constants import SCALE_BLOCK, blocks
-from moefp8.core.formats import mxfp4
+from moefp8.core.formats import SCALE_SUFFIX
 
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+_BIAS, _NAN = 127, 255  # of such a byte
 
 # After the weight's whole name, and in place of its last word, "weight".
 _AFTER = (SCALE_SUFFIX, "_scale", "_weight_scale", ".weight_scale", ".weight_scale_inv")
@@ -36,7 +37,7 @@ def names_of(weight: str, tensors: Container[str]) -> list[str]:
 def decode(name: str, scale: Tensor) -> Tensor:
     """Float32 values, all finite and none negative."""
     if scale.dtype in E8M0_DTYPES:
-        scale = scale.view(torch.uint8).double().sub_(mxfp4.BIAS).exp2_()
+        scale = scale.view(torch.uint8).double().sub_(_BIAS).exp2_()
     elif not scale.is_floating_point():
         raise ValueError(f"the scale {name} must be floating-point, got {scale.dtype}")
     scale = scale.float()
@@ -50,8 +51,8 @@ def as_e8m0(scale: Tensor) -> Tensor | None:
     if scale.dtype in E8M0_DTYPES:
         return scale.view(torch.uint8)
     mantissa, exponent = torch.frexp(scale.double())
-    byte = exponent + (mxfp4.BIAS - 1)
-    exact = (mantissa == 0.5) & (byte >= 0) & (byte < mxfp4.NAN)
+    byte = exponent + (_BIAS - 1)
+    exact = (mantissa == 0.5) & (byte >= 0) & (byte < _NAN)
     return byte.to(torch.uint8) if exact.all() else None
 
 

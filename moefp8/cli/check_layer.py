@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moefp8.core import checks
 from moefp8.core.constants import SCALE_BLOCK
+from moefp8.core.formats import BLOCK_FP8, Weight
 from moefp8.diagnostics import timing
 from moefp8.diagnostics.selftest import FLOAT_BOUND, WIDTH, random_routing, self_test, worst_row
 from moefp8.hf import compat
@@ -18,8 +19,6 @@ from moefp8.hf.experts.callers import Call
 from moefp8.hf.experts.trial import top_k_of
 from moefp8.hf.random_weights import random_experts
 from moefp8.hf.source import Source, skeleton
-from moefp8.layers import FP4Experts
-from moefp8.quant import quantize_mxfp4
 
 GPU_TOKENS, CPU_TOKENS = (1, 32, 256, 4096), (1, 16, 128)
 GPU_ROUTINGS = 8  # one routing's experts would stay in the L2 cache from call to call
@@ -30,7 +29,7 @@ Batch = tuple[Tensor, Tensor, Tensor]
 @torch.no_grad()
 def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     source = Source(args.model, {"revision": args.revision})
-    mxfp4, config = source.expected().mxfp4, source.config()[0]
+    target, config = source.expected().experts, source.config()[0]
     model = skeleton(config)
     forms = find_experts(model)
     name, form = next(iter(forms.items()))
@@ -40,13 +39,13 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     # The dtype that `precompile` takes by default, so that its cache serves this command too.
     dtype = config.dtype if config.dtype in checks.FLOATS else torch.bfloat16
     kind = f"fused {form.activation or 'SwiGLU'}" if form.fused else "their own code, not fused"
-    kind += ", in MXFP4" if mxfp4 else ""
+    kind += f", in {target.title}" if target != BLOCK_FP8 else ""
     print(
         f"Model:  {len(forms)} layers of {form.experts} experts, top-{top_k}, "
         f"{form.hidden} -> {form.inter}, with {kind}\nSelf-test:"
     )
     widths = (WIDTH + size % SCALE_BLOCK for size in (form.hidden, form.inter))
-    if not self_test(device, dtype, next(widths), next(widths), form.activation, mxfp4):
+    if not self_test(device, dtype, next(widths), next(widths), form.activation, target):
         return False
 
     if form.call is Call.DENSE:
@@ -60,9 +59,11 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
         print(f"Not timed: it takes {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
         return True
     random_experts(exact, form, device)
-    layer = _mxfp4_layer(exact, form) if mxfp4 else form.build(exact)
+    layer = form.build(exact, target)
+    if target != BLOCK_FP8:
+        _assign(exact, form, layer.weights())
 
-    bits = 4 if mxfp4 else 8
+    bits = 8 // target.codes_per_byte
     print(f"One layer with random weights{', in CUDA graphs' if on_gpu else ''}:")
     print(f"tokens     FP{bits} ms    BF16 ms   speed-up   worst row   BF16 implementation")
     passed = True
@@ -83,21 +84,12 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     return passed
 
 
-def _mxfp4_layer(module: Any, form: ExpertsForm) -> FP4Experts:
-    """The module's weights are rounded to MXFP4 too, so that both compute the same."""
-    weights: list[Tensor] = []
-    for leaf in WEIGHTS:
-        held = [form.stacked(module.get_parameter(name)) for name in form.names(leaf)]
-        views = [
-            w for e in range(form.experts) for t in held for w in form.packing(leaf).split(t[e])
-        ]
-        rounded = [quantize_mxfp4(view) for view in views]
-        for view, weight in zip(views, rounded, strict=True):
-            view.copy_(weight.dequantize())
-        weights += [
-            torch.cat(ts).unflatten(0, (form.experts, -1)) for ts in zip(*rounded, strict=True)
-        ]
-    return form.build_mxfp4(module, *weights)
+def _assign(module: Any, form: ExpertsForm, weights: Sequence[Weight]) -> None:
+    """Give the module the layer's values, so that both compute the same."""
+    for leaf, weight in zip(WEIGHTS, weights, strict=True):
+        parts = form.parts(leaf)
+        for slot, view in enumerate(form.matrices(leaf, *form.weights_of(module, leaf))):
+            view.copy_(weight.at(slot // parts).split(parts, 0)[slot % parts].dequantize())
 
 
 def _called(module: Any, form: ExpertsForm) -> Any:

@@ -7,7 +7,7 @@ from moefp8.cli import answering
 from moefp8.cli.conversation.template import Template, has_template
 from moefp8.cli.devices import describe_path
 from moefp8.cli.text import decoded
-from moefp8.layers import FP8Experts
+from moefp8.layers import QuantizedExperts
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if answer.cut:
         print(f"moefp8: {answer.cut}", file=sys.stderr)
 
-    devices = {m.down_proj.device for m in model.modules() if isinstance(m, FP8Experts)}
+    devices = {m.down_proj.device for m in model.modules() if isinstance(m, QuantizedExperts)}
     paths = {describe_path(device) for device in devices if device.type != "meta"}
     if any(device.type == "meta" for device in devices):
         paths.add("offloaded experts, which are slow")

@@ -8,7 +8,6 @@ from moefp8.cli.devices import choose_device, choose_device_map
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import ModelLayout
 from moefp8.hf.source import Source, skeleton
-from moefp8.layers import FP4Experts
 
 WEIGHTS_SHARE = 0.8  # of a GPU's free memory. The rest is for the context and the graphs
 
@@ -28,13 +27,13 @@ def weight_bytes(source: Source, dtype: str | None, device: torch.device) -> int
 
     It errs high: FP8 linear layers count as floats, and what may stay in float32 counts as that.
     """
-    config, mxfp4 = source.config()[0], source.expected().mxfp4
+    config, target = source.config()[0], source.expected().experts
     floats = getattr(torch, dtype) if dtype else config.dtype or torch.float32
     layout = ModelLayout(skeleton(config))
     model, added = layout.skeleton, 0
     for name, form in layout.forms.items():
-        layer = (form.build_mxfp4 if mxfp4 else form.build)(model.get_submodule(name))
-        if isinstance(layer, FP4Experts) and layer.why_widened(device):
+        layer = form.build(model.get_submodule(name), target)
+        if layer.why_widened(device):
             added += sum(getattr(layer, leaf).nbytes for leaf in WEIGHTS)
         model.set_submodule(name, layer)
     return added + sum(

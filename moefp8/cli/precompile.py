@@ -22,8 +22,7 @@ def run(args: argparse.Namespace) -> int:
     specs = kernels.router_specs()
     model, expected = skeleton(config), source.expected()
     for name, form in find_experts(model).items():
-        build = form.build_mxfp4 if expected.mxfp4 else form.build
-        record = build(model.get_submodule(name)).as_record()
+        record = form.build(model.get_submodule(name), expected.experts).as_record()
         for needed in (kernels.layer_specs, kernels.parallel_specs, kernels.served_specs):
             specs += needed(record, dtype, loop)
     if expected.fp8:  # attention and dense layers may be FP8 too

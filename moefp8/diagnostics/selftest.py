@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moefp8 import reference
 from moefp8.core.experts import parts_of
-from moefp8.layers import FP4Experts, FP8Experts
-from moefp8.quant import quantize_mxfp4
+from moefp8.core.formats import BLOCK_FP8, Format
+from moefp8.layers import QuantizedExperts
 
 EXPERTS, TOP_K, WIDTH = 8, 2, 512
 TOKENS = (1, 33, 700)
@@ -35,7 +35,7 @@ def self_test(
     hidden: int = WIDTH,
     inter: int = WIDTH,
     activation: Any = None,
-    mxfp4: bool = False,
+    target: Format = BLOCK_FP8,
 ) -> bool:
     """Print the worst row at each token count, and return whether all are within bounds."""
     # Experts of different sizes, so that a scale from the wrong place shows.
@@ -43,9 +43,10 @@ def self_test(
     parts = parts_of(activation)
     gate_up = torch.randn(EXPERTS, parts * inter, hidden) * sizes / hidden**0.5
     down = torch.randn(EXPERTS, hidden, inter) / sizes / inter**0.5
-    if mxfp4:  # such weights are given, so their rounding is no error of ours
-        gate_up, down = (quantize_mxfp4(weight).dequantize() for weight in (gate_up, down))
-    twin = (FP4Experts if mxfp4 else FP8Experts).from_float(gate_up, down, activation=activation)
+    weights = target.quantize(gate_up, parts), target.quantize(down)
+    if target != BLOCK_FP8:  # such weights are given, so their rounding is no error of ours
+        gate_up, down = (weight.dequantize() for weight in weights)
+    twin = QuantizedExperts.of(*weights, activation=activation)
     layer = copy.deepcopy(twin).to(device)
     passed = True
     for tokens in TOKENS:

@@ -1,19 +1,17 @@
 """Models of real size with random weights, for tests and timings that download nothing."""
 
-import math
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from moefp8.core.constants import E2M1, MX_GROUP
-from moefp8.core.formats.mxfp4 import BIAS
+from moefp8.core.formats import MXFP4, Format
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.source import skeleton
 from moefp8.hf.swap import replace_experts
-from moefp8.layers import FP4Experts
+from moefp8.layers import QuantizedExperts
 
 # Each layer adds little to the embedding. With transformers' own initialisation, attention soon
 # makes all tokens alike, and they all choose the same few experts.
@@ -35,7 +33,7 @@ def random_model(
     for name in [name for name, _ in model.named_modules() if not name.startswith(inside)]:
         module = model.get_submodule(name)
         if name in forms and mxfp4:
-            forms[name].install(model, name, random_mxfp4_experts(module, forms[name], device))
+            forms[name].install(model, name, _drawn(module, forms[name], MXFP4, device))
             continue
         if name in forms:
             random_experts(module, forms[name], device)
@@ -64,22 +62,20 @@ def random_experts(module: nn.Module, form: ExpertsForm, device: torch.device | 
 
 
 @torch.no_grad()
-def random_mxfp4_experts(
-    module: nn.Module, form: ExpertsForm, device: torch.device | str
-) -> FP4Experts:
-    """The layer for a module on the meta device, with weights of `random_experts`' size."""
+def _drawn(
+    module: nn.Module, form: ExpertsForm, target: Format, device: torch.device | str
+) -> QuantizedExperts:
+    """The layer for a module on the meta device, with weights of `random_experts`' size.
+
+    Rounding is slow, so each expert has a random choice of the rows of one rounded matrix.
+    """
     for leaf in form.biases:
         holder, _, name = form.names(leaf)[0].rpartition(".")
         empty = torch.empty_like(module.get_parameter(*form.names(leaf)), device=device)
         setattr(module.get_submodule(holder), name, nn.Parameter(empty.normal_(std=0.1)))
-    code_size = math.sqrt(sum(value**2 for value in E2M1) / len(E2M1))
     weights = []
     for leaf in WEIGHTS:
-        n, k = form.matrix_shape(leaf)
-        rows = (form.experts, form.parts(leaf) * n)
-        exponent = BIAS + round(math.log2(k**-0.5 / code_size))
-        for width, low, high in ((k // 2, 0, 256), (k // MX_GROUP, exponent - 1, exponent + 1)):
-            weights.append(
-                torch.randint(low, high, (*rows, width), dtype=torch.uint8, device=device)
-            )
-    return form.build_mxfp4(module, *weights)
+        experts, n, k = form.leaf_shape(leaf)
+        pool = target.quantize(torch.randn(2 * n, k, device=device) * k**-0.5)
+        weights.append(pool.at(torch.rand(experts, 2 * n, device=device).argsort()[:, :n]))
+    return form.holding(module, weights)

@@ -12,7 +12,7 @@ from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts, ties
 from moefp8.hf.loading.adapter import guard_biases
 from moefp8.hf.loading.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer
 from moefp8.hf.saving import install_save, unloaded
-from moefp8.layers import FP8Experts
+from moefp8.layers import QuantizedExperts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,7 +25,7 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a loaded transformers model, got {type(model).__name__}")
     config = FP8ExpertsConfig(batch_invariant)
-    swapped = [module for module in model.modules() if isinstance(module, FP8Experts)]
+    swapped = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is not None and not isinstance(quantizer, FP8ExpertsQuantizer):
         raise ValueError(

@@ -1,28 +1,23 @@
-"""How the tensors of one transformers module become those of an FP8 layer, and back."""
+"""How the tensors of one transformers module become those of a quantised layer, and back."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from moefp8.checkpoint.weights import Packing, quantize_matrix, stack_experts
+from moefp8.checkpoint.weights import Matrix, Packing, quantized, stack_experts
 from moefp8.core.activation import Activation
-from moefp8.core.checks import FP8
-from moefp8.core.constants import MX_GROUP, blocks
-from moefp8.core.formats import FP8Tensor
+from moefp8.core.formats import BLOCK_FP8, Format, Weight
 from moefp8.hf.experts.activations import Gate
 from moefp8.hf.experts.callers import Call, adapt
 from moefp8.hf.experts.order import Rearranged, gate_first
-from moefp8.layers import FP4Experts, FP8Experts
+from moefp8.layers import QuantizedExperts
 
-# The parameters of FP8Experts, which are called leaves here.
+# The parameters of QuantizedExperts, which are called leaves here.
 GATE_UP, DOWN = WEIGHTS = "gate_up_proj", "down_proj"
 GATE_UP_BIAS, DOWN_BIAS = BIASES = "gate_up_proj_bias", "down_proj_bias"
 NORM = "norm_weight"
-
-Layer = TypeVar("Layer", bound=FP8Experts)
 
 
 class Held(NamedTuple):
@@ -34,7 +29,7 @@ class Held(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """FP8Experts' options for an RMS norm of each expert's result."""
+    """The layer's options for an RMS norm of each expert's result."""
 
     norm_eps: float
     norm_first: bool
@@ -42,7 +37,7 @@ class Norm(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ExpertsForm:
-    """What it takes to build the FP8Experts that stands for one transformers module."""
+    """What it takes to build the QuantizedExperts that stands for one transformers module."""
 
     experts: int
     hidden: int
@@ -96,19 +91,27 @@ class ExpertsForm:
         """One of the module's weights as [E, rows, columns]."""
         return weight.unflatten(0, (self.experts, -1)) if self.flat else weight
 
-    def quantize(self, leaf: str, *weights: Tensor) -> FP8Tensor:
-        """A weight of the layer, from the module's tensors `names(leaf)`."""
-        packing = self.packing(leaf)
+    def leaf_shape(self, leaf: str) -> tuple[int, int, int]:
+        """Of the floats that a weight of the layer stands for."""
+        n, k = self.matrix_shape(leaf)
+        return self.experts, self.parts(leaf) * n, k
+
+    def matrices(self, leaf: str, *weights: Tensor) -> list[Tensor]:
+        """Views [N, K] of the module's tensors `names(leaf)`, in the layer's order."""
         experts = zip(*(self.stacked(weight.detach()) for weight in weights), strict=True)
-        matrices = (w for expert in experts for held in expert for w in packing.split(held))
-        pieces = map(quantize_matrix, matrices)
-        data, scale = stack_experts(pieces, self.experts, self.parts(leaf), weights[0].device)
-        if not scale.isfinite().all():
-            raise ValueError(f"{' or '.join(self.names(leaf))} holds NaN or infinity")
-        return FP8Tensor(data, scale)
+        return [w for expert in experts for held in expert for w in self.packing(leaf).split(held)]
+
+    def quantize(self, leaf: str, target: Format, *weights: Tensor) -> Weight:
+        """A weight of the layer, from the module's tensors `names(leaf)`."""
+        parts, name = self.parts(leaf), " or ".join(self.names(leaf))
+        if weights[0].is_meta:
+            return target.empty(self.leaf_shape(leaf), "meta", parts)
+        matrices = (Matrix(name, *each) for each in enumerate(self.matrices(leaf, *weights)))
+        rounded = quantized(matrices, parts, target)
+        return stack_experts(rounded, self.experts, parts, weights[0].device)
 
     def bias(self, leaf: str, bias: Tensor) -> Tensor:
-        """One of `biases`, in FP8Experts' order."""
+        """One of `biases`, in the layer's order."""
         return gate_first(bias) if leaf == GATE_UP_BIAS and self.interleaved else bias
 
     def restore(self, name: str, tensor: Tensor) -> Tensor:
@@ -122,23 +125,28 @@ class ExpertsForm:
         tensor = tensor.mT if packing.transposed else tensor
         return tensor.flatten(0, 1) if self.flat else tensor
 
-    def build(self, module: nn.Module, **options: Any) -> FP8Experts:
-        """Quantise `module`. One on the meta device gives a placeholder to load into."""
-        tensors: list[Tensor] = []
-        for leaf in WEIGHTS:
-            own = [module.get_parameter(name) for name in self.names(leaf)]
-            tensors += self._placeholder(leaf) if own[0].is_meta else self.quantize(leaf, *own)
-        options |= self._options(module)
-        return self._standing_for(module, FP8Experts(*tensors, **options))
+    def weights_of(self, module: nn.Module, leaf: str) -> list[Tensor]:
+        return [module.get_parameter(name) for name in self.names(leaf)]
 
-    def _standing_for(self, module: nn.Module, layer: Layer) -> Layer:
-        weights = {
+    def build(
+        self, module: nn.Module, target: Format = BLOCK_FP8, **options: Any
+    ) -> QuantizedExperts:
+        """Quantise `module`. One on the meta device gives a placeholder to load into."""
+        weights = [self.quantize(leaf, target, *self.weights_of(module, leaf)) for leaf in WEIGHTS]
+        return self.holding(module, weights, **options)
+
+    def holding(
+        self, module: nn.Module, weights: Sequence[Weight], **options: Any
+    ) -> QuantizedExperts:
+        """The layer that stands for `module`, with these for its weights."""
+        layer = QuantizedExperts.of(*weights, **self._options(module) | options)
+        moved = {
             leaf: packing
             for leaf in WEIGHTS
             if leaf in self.tensors and (packing := self.packing(leaf)) != Packing(packing.parts)
         }
         alternates = self.interleaved and GATE_UP_BIAS in self.tensors
-        Rearranged(weights, GATE_UP_BIAS if alternates else None).guard(layer)
+        Rearranged(moved, GATE_UP_BIAS if alternates else None).guard(layer)
         return layer.train(module.training)
 
     def _options(self, module: nn.Module) -> dict[str, Any]:
@@ -149,29 +157,10 @@ class ExpertsForm:
             options[leaf.replace("_proj", "")] = bias[: self.experts] if bias.dim() > 1 else bias
         return options | (self.norm._asdict() if self.norm else {})
 
-    def build_mxfp4(self, module: nn.Module, *weights: Tensor, **options: Any) -> FP4Experts:
-        """The layer with these codes and scales for weights. Without them, a placeholder."""
-        shapes = [
-            (self.experts, self.parts(leaf) * n, k // per_byte)
-            for leaf in WEIGHTS
-            for n, k in [self.matrix_shape(leaf)]
-            for per_byte in (2, MX_GROUP)
-        ]
-        tensors = weights or [torch.empty(s, dtype=torch.uint8, device="meta") for s in shapes]
-        return self._standing_for(module, FP4Experts(*tensors, **self._options(module) | options))
-
     def install(self, model: nn.Module, name: str, layer: nn.Module) -> None:
         """Put `layer` in the module's place, and make the module's block fit it."""
         model.set_submodule(name, layer)
         adapt(self.call, model.get_submodule(name.rpartition(".")[0]), layer)
-
-    def _placeholder(self, leaf: str) -> FP8Tensor:
-        (n, k), parts = self.matrix_shape(leaf), self.parts(leaf)
-        scales = (self.experts, parts * blocks(n), blocks(k))
-        return FP8Tensor(
-            torch.empty((self.experts, parts * n, k), dtype=FP8, device="meta"),
-            torch.empty(scales, dtype=torch.float32, device="meta"),
-        )
 
 
 def owner(forms: Mapping[str, ExpertsForm], key: str) -> tuple[str, str] | None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moefp8.checkpoint.weights import SCALE_SUFFIX, Packing
+from moefp8.checkpoint.weights import Packing
+from moefp8.core.formats import SCALE_SUFFIX
 
 _MARK = "_moefp8_layer_order"  # on the tensors that `state_dict` hands out
 _NEARER = 4  # a bias in the wrong order is as far from the present one as a random one is

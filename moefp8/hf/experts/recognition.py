@@ -29,7 +29,7 @@ from moefp8.hf.experts.shell import (
     tensors_of,
     trial_run,
 )
-from moefp8.layers import FP8Experts
+from moefp8.layers import QuantizedExperts
 
 _UP = "up_proj"
 _NORM = "post_expert_norm"
@@ -62,7 +62,7 @@ def find_experts(model: nn.Module, required: bool = True) -> dict[str, ExpertsFo
 
 
 def holds_experts(name: str, module: nn.Module) -> bool:
-    if isinstance(module, FP8Experts):
+    if isinstance(module, QuantizedExperts):
         return False
     stacked = [leaf for leaf, p in module.named_parameters(recurse=False) if p.dim() == 3]
     if GATE_UP in stacked or (_UP in stacked and not getattr(module, "has_gate", True)):

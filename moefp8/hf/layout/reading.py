@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from moefp8.checkpoint.reader import Stored
-from moefp8.checkpoint.stored import Stack, Weights
-from moefp8.checkpoint.weights import PLAIN, Packing
+from moefp8.checkpoint.stored import Weights
+from moefp8.checkpoint.weights import PLAIN, Packing, Stack
 from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.core.formats import BLOCK_FP8, Format
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout.model import ModelLayout
@@ -68,6 +69,23 @@ class Reading:
                 entry = weights.checkpoint.entry
                 raise ValueError(f"{entry} does not list {name}, which the model needs") from None
             raise
+
+    def formats(self, weights: Weights, floats: Format) -> dict[str, Format]:
+        """Of each experts module's layer. Float weights become `floats`."""
+        held: dict[str, dict[Format | None, str]] = collections.defaultdict(dict)
+        for (module, _), stacks in self.stacks.items():
+            held[module] |= {weights.format_of(stack.name): stack.name for stack in stacks}
+        formats = {}
+        for module, names in held.items():
+            formats[module] = own = min(filter(None, names), key=lambda f: f.bits, default=floats)
+            for other in names.keys() - {own}:
+                if other or (own != BLOCK_FP8 and len(names) > 1):
+                    raise ValueError(
+                        f"{names[other]} is not {own.title}, as other weights of {module} are"
+                    )
+        for pair in self.layout.tied_experts.items():
+            formats |= dict.fromkeys(pair, next(formats[m] for m in pair if m in formats))
+        return formats
 
     def per_expert(self, module: str) -> bool:
         """Whether each of the module's matrices is a tensor of its own."""
@@ -207,14 +225,15 @@ def _in_own_layout(layout: ModelLayout, weights: Weights) -> bool:
     named = {
         name: layout.own_names[name]
         for name in layout.own_names.keys() & weights.tensors.keys()
-        if layout.own_names[name][1] in WEIGHTS and weights.is_quantized(name)
+        if layout.own_names[name][1] in WEIGHTS and name in weights.quantized
     }
     if not named or any(weights.tensors[name].ours for name in named):
         return bool(named)
     ours = theirs = alike = True
     for name, (module, leaf) in named.items():
         form, shape = layout.forms[module], weights.tensors[name].shape
-        (n, k), parts, grid = form.matrix_shape(leaf), form.parts(leaf), weights.scale_shape(name)
+        (n, k), parts = form.matrix_shape(leaf), form.parts(leaf)
+        grid = weights.quantized[name].parts["scale"].shape
         ours &= (shape, grid) == (
             (form.experts, parts * n, k),
             (form.experts, parts * blocks(n), blocks(k)),

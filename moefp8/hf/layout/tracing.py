@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from moefp8.checkpoint.reader import Stored
-from moefp8.checkpoint.stored import Stack
-from moefp8.checkpoint.weights import Packing
+from moefp8.checkpoint.weights import Packing, Stack
 from moefp8.hf.layout.model import ModelLayout
 from moefp8.hf.layout.numbering import check_numbering
 

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from moefp8.checkpoint import reader
 from moefp8.checkpoint.formats import Declared
-from moefp8.checkpoint.stored import FLOATS, Weights
-from moefp8.checkpoint.weights import SCALE_SUFFIX, check_scaled
+from moefp8.checkpoint.reader import FLOATS
+from moefp8.checkpoint.stored import Weights
+from moefp8.checkpoint.weights import check_scaled
 from moefp8.core import checks
+from moefp8.core.formats import Format
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner
 from moefp8.hf.layout import ModelLayout
@@ -53,7 +55,7 @@ def check_files(layout: ModelLayout, files: Sequence[str]) -> None:
                     f"transformers would read {name} from {last[name].file}, which is not where "
                     f"{checkpoint.entry.name} puts it. {_ADVICE}"
                 )
-            if name in weights.scale_names:
+            if name in weights.listing.scales:
                 weights.check(name)
 
 
@@ -72,14 +74,15 @@ def lend_floats(layer: nn.Module, original: nn.Module, form: ExpertsForm) -> Non
 class QuantizeExperts(compat.ConversionOps):
     """Turns the lent tensors into the layer's own as they arrive, and takes them back."""
 
-    def __init__(self, forms: Mapping[str, ExpertsForm]) -> None:
-        self.forms = forms
+    def __init__(self, forms: Mapping[str, ExpertsForm], target: Format) -> None:
+        self.forms, self.target = forms, target
         # Raised after loading: transformers only logs what a conversion raises, and names no cause.
         self.faults: list[str] = []
         self._waiting: dict[str, Tensor] = {}  # a gate, for the up that is stored apart from it
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **options: Any) -> dict[str, Any]:
-        model, result = options["model"], {}
+        model = options["model"]
+        result: dict[str, Tensor] = {}
         for key, value in input_dict.items():
             tensor = value[0] if isinstance(value, list) else value
             module, name = owner(self.forms, key)  # type: ignore[misc]
@@ -95,11 +98,12 @@ class QuantizeExperts(compat.ConversionOps):
             if leaf in WEIGHTS:
                 try:
                     check_scaled(leaf, floats[0])
-                    result[target], result[target + SCALE_SUFFIX] = form.quantize(leaf, *floats)
+                    weight = form.quantize(leaf, self.target, *floats)
                 except ValueError as error:
                     self.faults.append(f"{module}.{error}")
-                    zeros = [weight.new_zeros(()).expand_as(weight) for weight in floats]
-                    result[target], result[target + SCALE_SUFFIX] = form.quantize(leaf, *zeros)
+                    zeros = [each.new_zeros(()).expand_as(each) for each in floats]
+                    weight = form.quantize(leaf, self.target, *zeros)
+                result.update(zip(self.target.names(target), weight, strict=False))
             else:
                 result[target] = form.bias(leaf, *floats)
         return result

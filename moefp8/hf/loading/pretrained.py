@@ -8,7 +8,8 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from moefp8.checkpoint.stored import DTYPES
+from moefp8.checkpoint.reader import DTYPES
+from moefp8.core.formats import BLOCK_FP8
 from moefp8.hf import compat
 from moefp8.hf.loading.adapter import Applier
 from moefp8.hf.loading.parallel import Ranks
@@ -34,7 +35,7 @@ def from_pretrained(
     expert_parallel: Any = False,
     **options: Any,
 ) -> Any:
-    """Load a model with FP8 experts from a float or FP8 checkpoint, or with its MXFP4 experts.
+    """Load a model with its experts as they are quantised. Float ones become FP8.
 
     `options` are those of transformers, such as `device_map`, `dtype` and `revision`.
     A PEFT adapter is loaded with its base model.
@@ -72,8 +73,8 @@ def from_pretrained(
     model.name_or_path = model.config.name_or_path = source.files.name
     conversions = layout.conversions.used()
     unloaded.remember(model, layout, source.files.folder, weights.checkpoint)
-    if supplier.mxfp4 and not ranks:
-        origin.remember(model, weights, opened.reading, source)
+    if set(supplier.formats.values()) != {BLOCK_FP8} and not ranks:
+        origin.remember(model, weights, opened.reading, source.own_settings())
     if adapter:
         adapter.apply(model)
     compat.set_conversions_made(model, conversions)

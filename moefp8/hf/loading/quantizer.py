@@ -9,15 +9,14 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moefp8.core import checks
-from moefp8.core.checks import FP8
-from moefp8.core.constants import blocks
+from moefp8.core.formats import BLOCK_FP8
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner, ties
 from moefp8.hf.layout import ModelLayout
 from moefp8.hf.loading import on_load
 from moefp8.hf.loading.adapter import guard_biases
 from moefp8.hf.saving import install_save, unloaded
-from moefp8.layers import FP4Experts, FP8Experts, FP8Linear, QuantizedExperts
+from moefp8.layers import FP8Linear, QuantizedExperts
 
 METHOD = "moefp8"
 
@@ -81,14 +80,11 @@ class FP8ExpertsQuantizer(HfQuantizer):
             files = options.get("checkpoint_files") or ()
             on_load.check_files(layout, files)
             unloaded.remember_files(model, layout, files)
-            self.operation = on_load.QuantizeExperts(self.forms)
+            self.operation = on_load.QuantizeExperts(self.forms, BLOCK_FP8)
         for name, form in self.forms.items():
             original = model.get_submodule(name)
-            layer: FP8Experts
-            if supplier and {name, tied.get(name)} & supplier.mxfp4:
-                layer = form.build_mxfp4(original, name=name, **settings)
-            else:
-                layer = form.build(original, **settings)
+            target = supplier.formats[name] if supplier else BLOCK_FP8
+            layer = form.build(original, target, name=name, **settings)
             if not supplier:
                 on_load.lend_floats(layer, original, form)
             form.install(model, name, layer)
@@ -119,7 +115,7 @@ class FP8ExpertsQuantizer(HfQuantizer):
         leaf = self.forms[found[0]].tensors[found[1]].leaf
         if leaf != found[1]:  # only lent, beside the layer's own
             return 0
-        return FP8.itemsize if leaf in WEIGHTS else param.element_size()
+        return 1 / BLOCK_FP8.codes_per_byte if leaf in WEIGHTS else param.element_size()
 
     def get_quantize_ops(self) -> compat.ConversionOps:
         return self.operation
@@ -161,16 +157,16 @@ def _fp8_modules(model: nn.Module) -> list[QuantizedExperts | FP8Linear]:
 
 
 def _may_widen(model: nn.Module, key: str) -> bool:
-    """Whether these are MXFP4 codes that some device of this machine would hold in FP8."""
+    """Whether these are codes that some device of this machine would hold in FP8."""
     module, _, leaf = key.rpartition(".")
-    if leaf not in WEIGHTS or not isinstance(layer := model.get_submodule(module), FP4Experts):
+    if leaf not in WEIGHTS or not isinstance(
+        layer := model.get_submodule(module), QuantizedExperts
+    ):
         return False
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return any(layer.why_widened(device) for device in (torch.device("cpu"), *gpus))
 
 
 def _linear_placeholder(linear: Any) -> FP8Linear:
-    n, k = linear.weight.shape
-    weight = torch.empty((n, k), dtype=FP8, device="meta")
-    scale = torch.empty((blocks(n), blocks(k)), dtype=torch.float32, device="meta")
-    return FP8Linear(weight, scale, linear.bias)
+    weight = BLOCK_FP8.empty(linear.weight.shape, "meta")
+    return FP8Linear(weight.data, weight.scale, linear.bias)

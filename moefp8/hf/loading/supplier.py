@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefp8.checkpoint.stored import Stack, Weights
-from moefp8.checkpoint.weights import SCALE_SUFFIX
+from moefp8.checkpoint.stored import Weights
+from moefp8.checkpoint.weights import Stack
+from moefp8.core.formats import BLOCK_FP8, Format, Weight
 from moefp8.hf import compat
 from moefp8.hf.layout import Leaf, Reading
 
@@ -37,14 +38,11 @@ class Supplier:
         self.linears = {  # the modules that become FP8Linear, with their weights' stored names
             layout.locate(name).module: name
             for name in reading.others
-            if weights.is_fp8(name) and layout.takes_fp8_linear(layout.locate(name))
+            if weights.format_of(name) == BLOCK_FP8 and layout.takes_fp8_linear(layout.locate(name))
         }
-        held = [(module, s.name) for (module, _), stacks in reading.stacks.items() for s in stacks]
-        self.is_quantized = any(weights.is_quantized(name) for _, name in held)
-        self.mxfp4 = {module for module, name in held if weights.is_mxfp4(name)}
-        for module, name in held:
-            if module in self.mxfp4 and not weights.is_mxfp4(name):
-                raise ValueError(f"{name} is not MXFP4, as other weights of {module} are")
+        held = (stack.name for stacks in reading.stacks.values() for stack in stacks)
+        self.is_quantized = any(name in weights.quantized for name in held)
+        self.formats = reading.formats(weights, BLOCK_FP8)
 
     def state(self) -> dict[str, Lazy]:
         """Quantised weights have their final names. The others keep theirs, for transformers."""
@@ -53,15 +51,18 @@ class Supplier:
             if name not in linears:
                 state[name] = Lazy(functools.partial(self.weights.floats, name))
         for module, name in self.linears.items():
-            make = functools.partial(self.weights.stacked, [Stack(name)], 1, "cpu")
-            state |= _pair(f"{module}.weight", make, lambda tensor: tensor[0])
+            state |= _together(f"{module}.weight", BLOCK_FP8, functools.partial(self._linear, name))
         for leaf in self.reading.stacks:
-            state |= _pair(".".join(leaf), functools.partial(self._experts, leaf))
+            make = functools.partial(self._experts, leaf)
+            state |= _together(".".join(leaf), self.formats[leaf[0]], make)
         for leaf in self.reading.small:
             state[".".join(leaf)] = Lazy(functools.partial(self._small, leaf))
         return state
 
-    def _experts(self, leaf: Leaf) -> Sequence[Tensor]:
+    def _linear(self, name: str) -> Weight:
+        return self.weights.stacked([Stack(name)], 1, BLOCK_FP8).at(0)
+
+    def _experts(self, leaf: Leaf) -> Weight:
         stacks, parts = self.reading.stacks[leaf], self.forms[leaf[0]].parts(leaf[1])
         if (share := self.shares.get(leaf[0])) is not None:
             own = range(share.start * parts, share.stop * parts)
@@ -72,7 +73,7 @@ class Supplier:
                 for stack in stacks
             ]
         device = compat.get_device(self.device_map, ".".join(leaf), valid_torch_device=True)
-        return self.weights.stacked(stacks, parts, torch.device(device))
+        return self.weights.stacked(stacks, parts, self.formats[leaf[0]], torch.device(device))
 
     def _small(self, leaf: Leaf) -> Tensor:
         tensor = self.reading.in_layer_order(leaf, self.weights.floats(self.reading.small[leaf]))
@@ -80,18 +81,14 @@ class Supplier:
         return tensor[list(self.shares[leaf[0]])] if per_expert else tensor
 
 
-def _pair(
-    key: str,
-    make: Callable[[], Sequence[Tensor]],
-    finish: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-) -> dict[str, Lazy]:
-    """A weight and its scale are made together, and asked for one after the other."""
-    names = (key, key + SCALE_SUFFIX)
+def _together(key: str, own: Format, make: Callable[[], Weight]) -> dict[str, Lazy]:
+    """A weight's tensors are made together, and asked for one after the other."""
+    names = own.names(key)
     waiting: dict[str, Tensor] = {}
 
     def take(name: str) -> Tensor:
         if name not in waiting:
-            waiting.update(zip(names, make(), strict=True))
-        return finish(waiting.pop(name))
+            waiting.update(zip(names, own.tensors(make()), strict=True))
+        return waiting.pop(name)
 
     return {name: Lazy(functools.partial(take, name)) for name in names}

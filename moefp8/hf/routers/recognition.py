@@ -20,7 +20,7 @@ from moefp8.hf.experts.shell import (
 )
 from moefp8.hf.routers.form import CHOICE_BIAS, Path, Routed, RouterForm
 from moefp8.hf.routers.trial import Roles, Trial
-from moefp8.layers import ExpertParallel, FP8Experts
+from moefp8.layers import ExpertParallel, QuantizedExperts
 
 _OTHERS = "With strict=False, the routers that can be reproduced are replaced"
 
@@ -30,7 +30,7 @@ def expert_sites(model: nn.Module) -> Iterator[str]:
     for path, block in model.named_modules():
         for leaf, part in () if isinstance(block, ExpertParallel) else block.named_children():
             name = f"{path}.{leaf}".lstrip(".")
-            if isinstance(part, FP8Experts | ExpertParallel) or holds_experts(name, part):
+            if isinstance(part, QuantizedExperts | ExpertParallel) or holds_experts(name, part):
                 yield name
 
 
@@ -40,9 +40,9 @@ def find_router(
     """The router beside the experts `site`, and its form. `known` are the routers found so far."""
     path = site.rpartition(".")[0]
     block, experts = model.get_submodule(path), model.get_submodule(site)
-    if not isinstance(experts, FP8Experts | ExpertParallel):
+    if not isinstance(experts, QuantizedExperts | ExpertParallel):
         raise ValueError(
-            f"{site} is not FP8Experts, and may not take int32 ids and float32 gates: "
+            f"{site} is not QuantizedExperts, and may not take int32 ids and float32 gates: "
             "call replace_experts first"
         )
     holders = {leaf: _holder(part) for leaf, part in block.named_children()}

@@ -7,48 +7,61 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moefp8.checkpoint.weights import SCALE_SUFFIX
+from moefp8.core import checks
 from moefp8.core.activation import Activation
-from moefp8.core.checks import FP8
+from moefp8.core.formats import BLOCK_FP8, Format, Weight
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import ModelLayout
 from moefp8.hf.source import Source, open_model
+from moefp8.layers import FP8Linear, QuantizedExperts
 
 State = Mapping[str, Tensor]
+Formats = Mapping[str, Format]  # of each quantised weight, by the key of its codes
 
 
-def check_state(state: State, layout: ModelLayout) -> None:
+def formats_of(model: nn.Module) -> Formats:
+    formats: dict[str, Format] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, QuantizedExperts):
+            formats |= {f"{name}.{leaf}": module.format for leaf in WEIGHTS}
+        elif isinstance(module, FP8Linear):
+            formats[f"{name}.weight"] = BLOCK_FP8
+    return formats
+
+
+def weight_at(state: State, key: str, own: Format) -> Weight:
+    return own.record(*(state[name].detach() for name in own.names(key)))
+
+
+def check_state(state: State, formats: Formats, layout: ModelLayout) -> None:
     """Raise unless the config describes these weights, so that they would load again."""
     sizes = {key: t.numel() for key, t in layout.state.items() if not layout.owner(key)}
     for module, form in layout.forms.items():
         for leaf in (*WEIGHTS, *form.biases):
             key, names = f"{module}.{leaf}", [f"{module}.{name}" for name in form.names(leaf)]
-            if leaf in WEIGHTS and names[0] in state and state[names[0]].element_size() > 1:
+            if leaf in WEIGHTS and names[0] in state and key not in formats:
                 raise ValueError(
                     f"cannot save {key}, which is not FP8 yet: call replace_experts on the "
                     "whole model"
                 )
-            packed = key in state and state[key].dtype == torch.uint8  # two weights to a byte
-            sizes[key] = sum(layout.state[name].numel() for name in names) // (2 if packed else 1)
-    quantized = [key for key, t in state.items() if t.dtype == FP8 or is_codes(key, t, layout)]
-    scales = {key + SCALE_SUFFIX for key in quantized}
+            sizes[key] = sum(layout.state[name].numel() for name in names)
+    for key in formats.keys() & sizes.keys() & state.keys():
+        checks.tensor(key, state[key], (formats[key].fields[0].dtype,))
+        sizes[key] //= formats[key].codes_per_byte
+    scales = {name for key, own in formats.items() for name in own.names(key)[1:]}
     for key in sorted(state.keys() ^ (sizes.keys() | scales), key=compat.natural_order):
         raise ValueError(f"cannot save this model: it differs from its config at {key}")
     for key, tensor in state.items():
         if tensor.is_meta:
             raise ValueError(f"cannot save {key}, which is offloaded: use `moefp8 convert`")
         if key in scales:
-            if not tensor.isfinite().all():
+            if not tensor.float().isfinite().all():
                 raise ValueError(f"cannot save {key}, which holds NaN or infinity")
         elif tensor.numel() != sizes[key]:
             raise ValueError(
                 f"cannot save {key}: its shape {list(tensor.shape)} is not the config's"
             )
-
-
-def is_codes(key: str, tensor: Tensor, layout: ModelLayout) -> bool:
-    return tensor.dtype == torch.uint8 and key in layout.own_names
 
 
 def check_layers(model: nn.Module, layout: ModelLayout) -> None:

@@ -14,10 +14,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from moefp8.checkpoint import partial, reader, writer
-from moefp8.checkpoint.stored import DTYPES, Stack, Weights
-from moefp8.checkpoint.weights import SCALE_SUFFIX, relative_error
+from moefp8.checkpoint.reader import DTYPES
+from moefp8.checkpoint.stored import Weights
+from moefp8.checkpoint.weights import Stack, relative_error
 from moefp8.checkpoint.writer import Contents, Entry
-from moefp8.core.formats import FP8Tensor
+from moefp8.core.formats import BLOCK_FP8, Weight
 from moefp8.hf import compat
 from moefp8.hf.layout import Leaf, Reading
 from moefp8.hf.saving import unloaded
@@ -82,7 +83,7 @@ def convert(
     if source.adapter:
         warnings.warn(f"the adapter in {source.files.folder} is not applied", stacklevel=2)
     if (opened := open_floats(source)) is None:
-        kind = "MXFP4" if source.expected().mxfp4 else "FP8"
+        kind = source.expected().experts.title
         raise ValueError(f"{source.name} is {kind} already: load it with moefp8.from_pretrained")
     weights, reading = opened.weights, opened.reading
     plan = _Plan(weights, reading, linears)
@@ -208,13 +209,14 @@ class _Plan:
 
     def _matrix(self, name: str) -> dict[str, Tensor]:
         """Blocks are square, so a transposed matrix can stay so."""
-        ((_, (data, scale)),) = self.weights.matrices(Stack(name), "cpu", self._observe)
-        return {name: data, name + SCALE_SUFFIX: scale}
+        weight = self.weights.stacked([Stack(name)], 1, BLOCK_FP8, observe=self._observe)
+        return dict(zip(BLOCK_FP8.names(name), weight.at(0), strict=True))
 
     def _fused(self, leaf: Leaf) -> dict[str, Tensor]:
         key, parts = ".".join(leaf), self.reading.layout.forms[leaf[0]].parts(leaf[1])
-        data, scale = self.weights.stacked(self.reading.stacks[leaf], parts, "cpu", self._observe)
-        return {key: data, key + SCALE_SUFFIX: scale}
+        stacks = self.reading.stacks[leaf]
+        weight = self.weights.stacked(stacks, parts, BLOCK_FP8, observe=self._observe)
+        return dict(zip(BLOCK_FP8.names(key), weight, strict=True))
 
-    def _observe(self, name: str, exact: Tensor, rounded: FP8Tensor) -> None:
+    def _observe(self, name: str, exact: Tensor, rounded: Weight) -> None:
         self.worst = max(self.worst, (relative_error(exact, rounded), name))

@@ -14,14 +14,13 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from moefp8.checkpoint import reader, staging, writer
 from moefp8.checkpoint.reader import Stored
-from moefp8.checkpoint.weights import SCALE_SUFFIX
 from moefp8.checkpoint.writer import Contents, Entry
-from moefp8.core.checks import FP8
+from moefp8.core.formats import BLOCK_FP8
 from moefp8.hf import compat, methods
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import ModelLayout, Reading
 from moefp8.hf.saving import checks, origin, unloaded
-from moefp8.hf.saving.checks import State
+from moefp8.hf.saving.checks import Formats, State
 from moefp8.hf.source.architecture import build_config, float_config, mark_fp8_experts, skeleton_of
 from moefp8.hf.source.files import GENERATION_CONFIG
 
@@ -123,22 +122,23 @@ def _generation_settings(model: Any) -> dict[str, Any]:
 
 def _plan(model: PreTrainedModel, state: State) -> Plan:
     config, layout = float_config(model.config), ModelLayout(skeleton_of(model))
-    checks.check_state(state, layout)
+    formats = checks.formats_of(model)
+    checks.check_state(state, formats, layout)
     checks.check_layers(model, layout)
     config.dtype = layout.main_dtype((key, t.dtype, t.numel()) for key, t in state.items())
     config.architectures = [type(model).__name__]
     settings = json.loads(config.to_json_string())
-    if (source := origin.recall(model)) and source.covers(layout, state):
+    if (source := origin.recall(model)) and source.covers(layout, state, formats):
         settings["quantization_config"] = source.settings["quantization_config"]
         unchanged = _describes(source.settings, config)
         return Plan(
             layout, Contents(source.entries(state)), source.settings if unchanged else settings
         )
-    contents = _contents(model, layout, state)
+    contents = _contents(model, layout, state, formats)
     if left := _unloaded(model):
         contents.float_linears += (n for n in left.float_linears if not layout.knows(f"{n}.weight"))
     settings["quantization_config"] = contents.quantization_config()
-    if any(state[f"{module}.{WEIGHTS[0]}"].dtype != FP8 for module in layout.forms):
+    if set(formats.values()) != {BLOCK_FP8}:
         settings["quantization_config"]["expert_dtype"] = "fp4"
     else:
         mark_fp8_experts(settings)
@@ -152,10 +152,12 @@ def _describes(settings: dict[str, Any], config: PreTrainedConfig) -> bool:
     return original.to_json_string() == config.to_json_string()
 
 
-def _contents(model: PreTrainedModel, layout: ModelLayout, state: State) -> Contents:
+def _contents(
+    model: PreTrainedModel, layout: ModelLayout, state: State, formats: Formats
+) -> Contents:
     # Undo the conversions that loading made. Quantised weights take part by their shapes alone.
     plain = {key: state[key] for key in layout.state if not layout.owner(key)}
-    floats = {key: tensor for key, tensor in plain.items() if tensor.dtype != FP8}
+    floats = {key: tensor for key, tensor in plain.items() if key not in formats}
     shapes = {key: tensor for key, tensor in layout.state.items() if key not in floats}
     copies = [
         follower
@@ -176,13 +178,13 @@ def _contents(model: PreTrainedModel, layout: ModelLayout, state: State) -> Cont
         reading = Reading(layout, headers)
     except ValueError as error:
         raise ValueError(f"cannot save this model, which would not load again: {error}") from None
-    groups, kept, linears = _experts(reading, state), {}, []
+    groups, kept, linears = _experts(reading, state, formats), {}, []
     for name in reading.others:
         place, groups[name] = layout.locate(name), {name: stored[name]}
         if not stored[name].is_meta:
             kept[name] = stored[name].dim()
         elif place.known and not place.pattern:
-            groups[name] = {name + end: state[place.key + end] for end in ("", SCALE_SUFFIX)}
+            groups[name] = {name + f.suffix: state[place.key + f.suffix] for f in BLOCK_FP8.fields}
             linears.append(place.module)
         else:
             raise ValueError(f"cannot save {name} in FP8: transformers reshapes it as it loads")
@@ -190,8 +192,9 @@ def _contents(model: PreTrainedModel, layout: ModelLayout, state: State) -> Cont
         Entry(sum(tensor.nbytes for tensor in groups[name].values()), groups[name].copy)
         for name in sorted(groups, key=compat.natural_order)
     ]
-    mxfp4 = any(checks.is_codes(key, tensor, layout) for key, tensor in state.items())
-    private = "its MXFP4 experts have moefp8's layout" if mxfp4 else reading.private_reason(linears)
+    private = reading.private_reason(linears)
+    for other in set(formats.values()) - {BLOCK_FP8}:
+        private = f"its {other.title} experts have moefp8's layout"
     return Contents(entries, layout.float_linears(kept, linears), private)
 
 
@@ -200,18 +203,18 @@ def _shared(state: State, follower: str, first: str) -> bool:
     return all(state[a].data_ptr() == state[b].data_ptr() for a, b in keys)
 
 
-def _experts(reading: Reading, state: State) -> dict[str, dict[str, Tensor]]:
+def _experts(reading: Reading, state: State, formats: Formats) -> dict[str, dict[str, Tensor]]:
     """Each stored weight of the experts with its scale, and their small tensors."""
     groups = {}
     for (module, leaf), stacks in reading.stacks.items():
         key, parts = f"{module}.{leaf}", reading.layout.forms[module].parts(leaf)
-        pair = {end: state[key + end] for end in ("", SCALE_SUFFIX)}
-        if not reading.per_expert(module) or pair[""].dtype != FP8:
-            groups[key] = {key + end: tensor for end, tensor in pair.items()}
+        held = {field.suffix: state[key + field.suffix] for field in formats[key].fields}
+        if not reading.per_expert(module) or formats[key] != BLOCK_FP8:
+            groups[key] = {key + end: tensor for end, tensor in held.items()}
             continue
         for stack in stacks:
             expert, part = divmod(stack.slots[0, 0], parts)
-            pieces = {end: tensor[expert].chunk(parts)[part] for end, tensor in pair.items()}
+            pieces = {end: tensor[expert].chunk(parts)[part] for end, tensor in held.items()}
             groups[stack.name] = {
                 stack.name + end: piece.T if stack.packing.transposed else piece
                 for end, piece in pieces.items()

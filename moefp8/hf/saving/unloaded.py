@@ -20,8 +20,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
 from moefp8.checkpoint import reader, scales, staging, writer
-from moefp8.checkpoint.reader import CONFIG, Checkpoint
-from moefp8.checkpoint.stored import DTYPES
+from moefp8.checkpoint.reader import CONFIG, DTYPES, Checkpoint
 from moefp8.checkpoint.writer import Entry
 from moefp8.hf import compat
 from moefp8.hf.layout import ModelLayout

@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from moefp8.checkpoint import formats, partial, reader, staging, stored
+from moefp8.checkpoint import dialects, formats, partial, reader, staging
 from moefp8.checkpoint.formats import Declared
 from moefp8.checkpoint.reader import ADAPTER_CONFIG, CONFIG, Checkpoint, read_json
+from moefp8.core.formats import BLOCK_FP8
 from moefp8.hf.source.adapter import Adapter
 from moefp8.hf.source.architecture import QUANTIZATION_KEYS, build_config, sections
 from moefp8.hf.source.repository import OPTIONS, UNCACHED, Repository
@@ -27,7 +28,7 @@ GENERATION_CONFIG = "generation_config.json"
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken")
 # The folders that a tokenizer or a processor saves. Others hold other copies of the weights.
 _SIDE_FOLDERS = ("additional_chat_templates", "*tokenizer", "*processor")
-_UNPACKED = (*stored.FLOATS, "I64", "BOOL")
+_UNPACKED = (*reader.FLOATS, "I64", "BOOL")
 
 
 class Source:
@@ -63,6 +64,11 @@ class Source:
         """What the config says, which may be out of date."""
         return self._quantization()[0]
 
+    def own_settings(self) -> dict[str, Any] | None:
+        """config.json with its quantization_config, wherever that stands, if it has one."""
+        quantization = self.settings.get("quantization_config") or self.quantization()
+        return self.settings | {"quantization_config": quantization} if quantization else None
+
     def _quantization(self) -> tuple[Any, Path]:
         for section in sections(self.settings):
             for found in filter(None, map(section.get, QUANTIZATION_KEYS)):
@@ -78,7 +84,7 @@ class Source:
         try:
             return formats.declared(quantization)
         except formats.Unreadable:
-            found = self.stored_dtypes()
+            found = {tensor.dtype for tensor in (self.headers() or {}).values()}
             if found and found <= set(_UNPACKED):  # expanded to floats, with the config left as is
                 return Declared()
             raise
@@ -89,28 +95,29 @@ class Source:
 
     def expected(self) -> Declared:
         """The format by the tensors if they are here, and by the config if they are not."""
-        declared, found = self.declared(), self.stored_dtypes()
-        if found is None:
+        declared, tensors = self.declared(), self.headers()
+        if tensors is None:
             return declared
-        # Bytes beside FP8 weights may be just their scales.
-        codes = "I8" in found or ("U8" in found and (declared.mxfp4 or stored.FP8 not in found))
-        return declared._replace(fp8=stored.FP8 in found, mxfp4=codes)
+        listing = dialects.Listing(tensors, declared, lambda name: "scale" not in name)
+        found = {weight.format for weight in dialects.find(listing).values()}
+        experts = min(found, key=lambda own: own.bits, default=BLOCK_FP8)
+        return declared._replace(fp8=BLOCK_FP8 in found, experts=experts)
 
     def lists_scales(self) -> bool:
         """Whether the config and the index agree that the weights are quantised. Fetches none."""
-        if not self.quantization() or self.stored_dtypes() is not None:
+        if not self.quantization() or self.headers() is not None:
             return False
         self.files.fetch(reader.INDEX, reader.OWN_INDEX, quiet=True)
         indexes = [self.folder / name for name in (reader.INDEX, reader.OWN_INDEX)]
         names = [name for path in indexes if path.exists() for name in reader.read_index(path)]
         return any("expert" in name and re.search(r"[._]scales?(_inv)?$", name) for name in names)
 
-    def stored_dtypes(self) -> set[str] | None:
-        """The types in the weights files, if all of them are here already."""
+    def headers(self) -> dict[str, reader.Stored] | None:
+        """Of the weights files, if all of them are here already."""
         with contextlib.suppress(OSError, ValueError):
             checkpoint = Checkpoint(self.folder)
             if len(checkpoint.files) == len(reader.shard_names(self.folder)):
-                return {tensor.dtype for tensor in checkpoint.tensors.values()}
+                return checkpoint.tensors
         return None
 
     def config(self, **overrides: Any) -> tuple[PreTrainedConfig, dict[str, Any]]:

@@ -28,8 +28,7 @@ def open_floats(source: Source) -> Opened | None:
     if source.lists_scales():
         return None
     opened = open_model(source, config)
-    names = filter(opened.reading.layout.knows, opened.weights.tensors)
-    return None if any(map(opened.weights.is_quantized, names)) else opened
+    return None if opened.weights.quantized else opened
 
 
 def open_model(
