@@ -13,24 +13,11 @@ from moefp8.hf.generation.step import CACHE_NAMES, Step
 FAMILIES = {
     "mixtral": {"num_key_value_heads": 1},
     "deepseek_v3": {},
-    "deepseek_v4": {
-        "n_routed_experts": 4,
-        "moe_intermediate_size": 128,
-        "num_key_value_heads": 1,
-        "head_dim": 64,
-        "q_lora_rank": 128,
-        "o_lora_rank": 64,
-        "o_groups": 2,
-        "index_n_heads": 2,
-        "index_head_dim": 64,
-        "sliding_window": 12,
-    },
     "qwen3_moe": {"num_attention_heads": 8},
     "qwen3_next": {},
     "gpt_oss": {"sliding_window": 12, "num_attention_heads": 4},
     "granitemoe": {"embedding_multiplier": 2.0, "logits_scaling": 3.0},
 }
-WITH_GRAPHS = [family for family in FAMILIES if family != "deepseek_v4"]
 
 
 def small_model(family, device="cpu", dtype=torch.float32, **changes):

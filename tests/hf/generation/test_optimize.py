@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import clean_state_dict_for_safetensors
 from decoding import (
-    WITH_GRAPHS,
+    FAMILIES,
     as_on_a_gpu,
     assert_same_logits,
     cache_of,
@@ -49,7 +49,7 @@ def launches(monkeypatch):
     return as_on_a_gpu(monkeypatch)
 
 
-@pytest.mark.parametrize("family", WITH_GRAPHS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_padded_batch_has_the_eager_logits_as_its_cache_grows_and_in_a_later_call(
     family, launches
 ):
@@ -191,11 +191,13 @@ def test_a_hook_sees_every_step_for_as_long_as_it_is_there(launches):
 
 
 def test_an_unusual_cache_runs_as_before(launches):
-    with pytest.warns(RuntimeWarning, match="its cache has a"):
-        assert_same_logits(*(forced(model, prompts([5]), 3) for model in pair("deepseek_v4")))
     fast, plain = pair("gpt_oss")
     expected = forced(plain, prompts([15]), 3)
     (name,) = cache_of(expected)
+    own = DynamicCache(config=plain.config)
+    own.layers[1] = type("Unusual", (type(own.layers[1]),), {})()
+    with pytest.warns(RuntimeWarning, match="its cache has a Unusual"):
+        assert_same_logits(forced(fast, prompts([15]), 3, **{name: own}), expected)
     with pytest.warns(RuntimeWarning, match="mask does not match its cache"):
         assert_same_logits(forced(fast, prompts([15]), 3, **{name: DynamicCache()}), expected)
     assert not launches

@@ -1,13 +1,11 @@
 """`optimize` with its compiler, its graphs and FlashAttention."""
 
-import contextlib
 import copy
 
 import pytest
 import torch
 from decoding import (
     FAMILIES,
-    WITH_GRAPHS,
     cache_of,
     count_launches,
     errors,
@@ -51,11 +49,9 @@ def test_logits_are_as_close_to_eager_as_eager_is_to_itself_at_another_batch_siz
 
     batches = {"one": [[length] for length in LENGTHS], "padded": [LENGTHS]}
     eager = {name: logits(plain, batches[name]) for name in batches}
-    graphs = family in WITH_GRAPHS
-    with contextlib.nullcontext() if graphs else pytest.warns(RuntimeWarning, match="its cache"):
-        first = logits(fast, batches[rows])
+    first = logits(fast, batches[rows])
     assert torch.equal(logits(fast, batches[rows]), first)
-    assert {key.capacity for key in launches} == ({512, 1024} if graphs else set())
+    assert {key.capacity for key in launches} == {512, 1024}
     ours, own = error(first, eager[rows]), error(*eager.values())
     record_property("errors", f"{family}, {rows}: ours {ours:.5f}, eager's own {own:.5f}")
     assert ours <= 2 * own

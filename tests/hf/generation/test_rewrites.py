@@ -147,6 +147,22 @@ def test_a_planted_fault_fails_the_trial(kind, fault, monkeypatch):
         assert stand_ins(model) == expected
 
 
+@pytest.mark.parametrize(
+    ("part", "expected"), [(None, 2), ("mlp", 2), ("post_attention_layernorm", 0)]
+)
+def test_an_untried_child_does_not_run_but_its_input_is_checked(part, expected, monkeypatch):
+    def rewrite(module):
+        if type(module).__name__.endswith("DecoderLayer"):
+            wrong = {part: StandIn(getattr(module, part), scaled)} if part else {}
+            layer = replica.shallow_copy(module, **wrong)
+            layer.untried = ("mlp",)
+            return layer
+
+    monkeypatch.setattr(rewrites, "REWRITES", [rewrite])
+    layers = rewrites.rewritten(small_model("qwen3_moe")).model.layers
+    assert sum(hasattr(layer, "untried") for layer in layers) == expected
+
+
 def test_a_module_that_no_step_calls_is_not_rewritten(monkeypatch):
     model = small_model("qwen3_moe")
     model.model.spare = nn.Identity()

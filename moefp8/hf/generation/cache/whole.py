@@ -6,12 +6,18 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from moefp8.core.constants import round_up
+from moefp8.hf.generation.cache.compressed import CompressedLayer, EarlyCompressedLayer
 from moefp8.hf.generation.cache.form import Form, Frame, History
 from moefp8.hf.generation.cache.keys import FixedLayer
 from moefp8.hf.generation.cache.states import FixedStates
 from moefp8.hf.generation.obstacles import Obstacle
 
-FORMS: list[type[Form]] = [FixedLayer, FixedStates]  # a layer gets the first that takes it
+FORMS: list[type[Form]] = [  # a layer gets the first that takes it
+    CompressedLayer,
+    EarlyCompressedLayer,
+    FixedLayer,
+    FixedStates,
+]
 _SMALLEST = 512
 
 

@@ -12,10 +12,14 @@ from typing import Any
 from torch import nn
 
 from moefp8.hf.generation import replica
-from moefp8.hf.generation.rewrites import projections, trial
+from moefp8.hf.generation.rewrites import deepseek_v4, projections, trial
 
 Rewrite = Callable[[nn.Module], nn.Module | None]
-REWRITES: list[Rewrite] = [projections.rewrite]  # each is shown the work of those before it
+REWRITES: list[Rewrite] = [  # each is shown the work of those before it
+    deepseek_v4.rewrite_attention,  # first, since no other trial can run without it
+    deepseek_v4.rewrite_layer,
+    projections.rewrite,
+]
 
 
 def rewritten(model: nn.Module) -> Any:

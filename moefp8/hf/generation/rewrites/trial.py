@@ -2,6 +2,9 @@
 
 The model runs as it would without us: its weights, its attention and its cache. Each new module
 then runs in a replica, on our cache, and gets the tensors that the model's own module got.
+
+A new module may name children as `untried`. They do not run: their input is checked, and they give
+the model's own result. That is for those that magnify a last bit, as a choice of experts does.
 """
 
 import collections
@@ -25,18 +28,30 @@ _log = logging.getLogger("moefp8")
 
 
 @torch.no_grad()
-def passing(model: Any, so_far: nn.Module, proposals: Mapping[str, nn.Module]) -> list[str]:
-    """The names of the proposals that were called, and always gave the model's own result."""
+def passing(
+    model: Any,
+    so_far: nn.Module,
+    proposals: Mapping[str, nn.Module],
+    steps: int = STEPS,
+    padding: int = 0,
+) -> list[str]:
+    """The names of the proposals that were called, and always gave the model's own result.
+
+    The last row's prompt begins with `padding` tokens.
+    """
     if not proposals:
         return []
     sites = {name: _Site(name) for name in proposals}
     own, tried = replica.copy_tree(model), replica.copy_tree(so_far)
-    tokens = torch.arange(ROWS * (PROMPT + STEPS), device=model.device).view(ROWS, -1)
-    positions = tokens[:1].expand(ROWS, -1)
+    tokens = torch.arange(ROWS * (PROMPT + steps), device=model.device).view(ROWS, -1)
+    mask = torch.ones_like(tokens)
+    mask[-1, :padding] = 0
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
 
     def inputs(start: int, stop: int) -> dict[str, Any]:
         given = {"input_ids": tokens + 3, "position_ids": positions}  # past most special tokens
-        return {name: t[:, start:stop].contiguous() for name, t in given.items()}
+        masks = {"attention_mask": mask[:, :stop]} if padding else {}
+        return {name: t[:, start:stop].contiguous() for name, t in given.items()} | masks
 
     try:
         output = own.forward(**inputs(0, PROMPT), use_cache=True)
@@ -45,11 +60,10 @@ def passing(model: Any, so_far: nn.Module, proposals: Mapping[str, nn.Module]) -
             {**inputs(PROMPT, PROMPT + 1), **copy.deepcopy(cache), "use_cache": True}
         )
         for name, site in sites.items():
-            replica.put(own, name, _through(site.record, own.get_submodule(name)))
-            replica.put(tried, name, _through(site.compare, proposals[name]))
+            site.install(own, tried, proposals[name])
         step = Step(tried, request)
         step.take(request)
-        for position in range(PROMPT, PROMPT + STEPS):
+        for position in range(PROMPT, PROMPT + steps):
             given = inputs(position, position + 1)
             own.forward(**given, **cache, use_cache=True)
             step.run(given["input_ids"])
@@ -66,6 +80,16 @@ class _Site:
         self.name = name
         self.waiting: collections.deque[Any] = collections.deque()  # calls of the model's own
         self.verdicts: list[bool] = []
+        self.untried: list[_Site] = []
+
+    def install(self, own: nn.Module, tried: nn.Module, proposal: nn.Module) -> None:
+        for child in getattr(proposal, "untried", ()):
+            self.untried.append(site := _Site(f"{self.name}.{child}"))
+            replica.put(own, site.name, _through(site.record, own.get_submodule(site.name)))
+            stand_in = _through(site.replay, proposal.get_submodule(child))
+            proposal = replica.shallow_copy(proposal, **{child: stand_in})
+        replica.put(own, self.name, _through(self.record, own.get_submodule(self.name)))
+        replica.put(tried, self.name, _through(self.compare, proposal))
 
     def record(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         given = _cloned((args, kwargs))
@@ -80,17 +104,27 @@ class _Site:
         kwargs = {key: _forced(value, own_kwargs.get(key)) for key, value in kwargs.items()}
         try:
             got = proposal.forward(*args, **kwargs)
-            same = _agrees(got, expected, [*own_args, *own_kwargs.values()][0])
+            same = _agrees(got, expected, _first(own_args, own_kwargs))
         except Exception:
             _log.debug(f"A rewrite of {self.name} raised", exc_info=True)
             same = False
         self.verdicts.append(same)
         return expected
 
+    def replay(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        own_args, own_kwargs, expected = self.waiting.popleft()
+        self.verdicts.append(_close(_first(args, kwargs), _first(own_args, own_kwargs)))
+        return expected
+
     def passed(self) -> bool:
         if not all(self.verdicts):
             _log.debug(f"A rewrite of {self.name} failed its trial")
-        return bool(self.verdicts) and all(self.verdicts) and not self.waiting
+        agreed = bool(self.verdicts) and all(self.verdicts) and not self.waiting
+        return agreed and all(site.passed() for site in self.untried)
+
+
+def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return [*args, *kwargs.values()][0]
 
 
 def _through(function: Any, module: nn.Module) -> nn.Module:
