@@ -4,7 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from moefp8.core.activation import Activation
-from moefp8.core.formats import Format, FP8Tensor, MXFP4Tensor
+from moefp8.core.formats import (
+    Format,
+    FP8Tensor,
+    INT4Tensor,
+    MXFP4Tensor,
+    NVFP4Tensor,
+    format_named,
+)
 from moefp8.layers import (
     ExpertParallel,
     FP4Experts,
@@ -13,6 +20,7 @@ from moefp8.layers import (
     FP8MoE,
     QuantizedExperts,
     Router,
+    SharedExpert,
 )
 from moefp8.matmul import gemm, grouped_gemm, masked_gemm
 from moefp8.quant import quantize, quantize_mxfp4, quantize_weight
@@ -40,10 +48,14 @@ __all__ = [
     "FP8MoE",
     "FP8Tensor",
     "Format",
+    "INT4Tensor",
     "MXFP4Tensor",
+    "NVFP4Tensor",
     "QuantizedExperts",
     "Router",
+    "SharedExpert",
     "convert",
+    "format_named",
     "from_pretrained",
     "gemm",
     "grouped_gemm",

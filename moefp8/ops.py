@@ -18,10 +18,12 @@ from moefp8 import kernels, reference
 from moefp8.core import flat
 from moefp8.core.experts import Experts
 from moefp8.core.formats import FP8Tensor
+from moefp8.core.projection import Fused, Linear
 from moefp8.core.routing import RoutingRule
 from moefp8.reference import quick
 
 R = TypeVar("R")
+_NOTHING = Fused()
 
 
 def _is_traced(tensor: Tensor) -> bool:
@@ -168,11 +170,36 @@ def masked_experts(
 
 
 def routed_experts(
-    x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
+    x: Tensor,
+    logits: Tensor,
+    bias: Tensor | None,
+    rule: RoutingRule,
+    layer: Experts,
+    added: Tensor | None = None,
 ) -> Tensor:
+    """`route`, and then `experts`. `added` has the shape of x, and is added to the result."""
     if _is_traced(x):
-        return _routed_experts(x, *flat.flattened(layer), logits, bias, *rule)
-    return _run_routed_experts(x, logits, bias, rule, layer)
+        return _routed_experts(x, *flat.flattened(layer), logits, bias, *rule, added)
+    return _run_routed_experts(x, logits, bias, rule, layer, added)
+
+
+def project(x: Tensor, linears: Sequence[Linear], fused: Fused = _NOTHING) -> list[Tensor]:
+    """Each linear's result for x [T, K], and after a norm also the normed x.
+
+    For a few tokens this is one launch, which reads the weights while the kernel before it runs.
+    So they must not be that kernel's result.
+    """
+    if not x.is_cuda or x.requires_grad:
+        return reference.project(x, linears, fused)
+    if _is_traced(x):
+        return _project(x, *flat.flattened_projection(linears, fused))
+    return _run_project(x, linears, fused)
+
+
+def _run_project(x: Tensor, linears: Sequence[Linear], fused: Fused) -> list[Tensor]:
+    if kernels.run_on(x.device) and (results := kernels.project(x, linears, fused)):
+        return results
+    return [t.contiguous() for t in reference.project(x, linears, fused)]
 
 
 def _run_route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
@@ -189,11 +216,17 @@ def _run_experts(
 
 
 def _run_routed_experts(
-    x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
+    x: Tensor,
+    logits: Tensor,
+    bias: Tensor | None,
+    rule: RoutingRule,
+    layer: Experts,
+    added: Tensor | None,
 ) -> Tensor:
     if kernels.run_on(x.device):
-        return kernels.routed_experts(x, logits, bias, rule, layer)
-    return _run_experts(x, *reference.route(logits, bias, rule), layer)
+        return kernels.routed_experts(x, logits, bias, rule, layer, added)
+    y = _run_experts(x, *_run_route(logits, bias, rule), layer)
+    return y if added is None else y.add_(added)
 
 
 # `torch.library` takes no records, so here they are spelt out.
@@ -242,9 +275,22 @@ def _routed_experts(
     group_score: str,
     normalize: bool,
     scale: float,
+    added: Tensor | None,
 ) -> Tensor:
     rule = RoutingRule(top_k, scoring, groups, top_groups, group_score, normalize, scale)
-    return _run_routed_experts(x, logits, bias, rule, flat.layer_of(tensors, words, numbers))
+    return _run_routed_experts(x, logits, bias, rule, flat.layer_of(tensors, words, numbers), added)
+
+
+@torch.library.custom_op("moefp8::project", mutates_args=())
+def _project(
+    x: Tensor, tensors: Sequence[Tensor | None], words: str, numbers: Sequence[float]
+) -> list[Tensor]:
+    return _run_project(x, *flat.projection_of(tensors, words, numbers))
+
+
+@_project.register_fake
+def _projections_like(x: Tensor, *rest: Any) -> list[Tensor]:
+    return kernels.empty_projections(x, *flat.projection_of(*rest))
 
 
 _route.register_fake(_routing_like)

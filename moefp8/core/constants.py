@@ -7,6 +7,10 @@ MX_GROUP = 32  # channels under one scale of a microscaled format
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # magnitudes: a code's top bit is its sign
 MX_TOP = 6  # each magnitude times 2^k is exact in FP8 for k up to this,
 MX_SPREAD = 14  # and down to this much less
+NV_GROUP = 16  # channels under one of NVFP4's own scales
+NV_UNIT = 8.0  # such a scale times a magnitude, over this, is within FP8's range
+INT4_ZERO = 8  # the zero point of weights that have none
+INT4_TOP = 3  # any INT4 value is within that range, under a scale below twice 2 to this power
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -27,6 +27,7 @@ class Experts(NamedTuple):
     down_bias: Tensor | None = None
     batch_invariant: bool = False  # for the twins: the kernels always give a row the same bits
     norm: Norm | None = None
+    precision: str = "fp8"  # with "bf16", the input of each GEMM is not quantised
 
     @property
     def parts(self) -> int:

@@ -6,6 +6,7 @@ from moefp8.kernels.layer import experts, routed_experts
 from moefp8.kernels.masked import masked_gemm
 from moefp8.kernels.masked_layer import masked_experts
 from moefp8.kernels.product import gemm
+from moefp8.kernels.projection import empty_projections, project
 from moefp8.kernels.rowwise import quantize, route
 from moefp8.kernels.runtime.cache import cache_dir, precompile
 from moefp8.kernels.runtime.memory import addressable, addressable_weight, empty_quantized
@@ -26,6 +27,7 @@ __all__ = [
     "addressable_weight",
     "all_specs",
     "cache_dir",
+    "empty_projections",
     "empty_quantized",
     "expands",
     "expert_specs",
@@ -41,6 +43,7 @@ __all__ = [
     "parallel_specs",
     "precompile",
     "preload",
+    "project",
     "quantize",
     "route",
     "routed_experts",

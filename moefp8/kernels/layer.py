@@ -35,11 +35,11 @@ Choices = tuple[Choice, Choice] | StripChoice | None
 
 
 @functools.lru_cache(maxsize=1024)
-def _chunk_tokens(sizes: Sizes, limit: int) -> int:
+def _chunk_tokens(sizes: Sizes, operand: str, limit: int) -> int:
     """The size of equal chunks whose scratch is within the limit."""
     if sizes.experts > MAX_EXPERTS:
         raise ValueError(f"the kernels take at most {MAX_EXPERTS} experts, got {sizes.experts}")
-    per_token = grouped.bytes_per_token(sizes)
+    per_token = grouped.bytes_per_token(sizes, operand)
     return ceil_div(sizes.tokens, ceil_div(sizes.tokens, max(1, limit // per_token)))
 
 
@@ -63,7 +63,7 @@ def _plan(
     dtype = launch.FLOAT_NAMES[x_type]
     choices = (
         choices
-        or strip_choice.choose(*sizes, sms, loop, form)
+        or strip_choice.choose(*sizes, sms, loop, form, dtype)
         or heuristics.choose_layer(*sizes, sms, loop, form)
     )
     if isinstance(choices, StripChoice):
@@ -90,20 +90,26 @@ def _run_chunk(
     layer: Experts,
     choices: Choices,
     routing: Routing = NO_ROUTING,
+    added: Tensor | None = None,
 ) -> None:
     device, form = x.device, form_of(layer)
     plan, arch = _plan(sizes, form, x.dtype, device, launch.multiprocessors(device), choices)
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.
     x, ids = memory.addressable(x), ids.contiguous()
     gates = (gates if gates.dtype in launch.FLOAT_CODES else gates.float()).contiguous()
-    gate_up, down = launch.weight_matrix(layer.gate_up), launch.weight_matrix(layer.down)
+    gate_up = launch.weight_matrix(layer.gate_up, form.expands)
+    down = launch.weight_matrix(layer.down, form.expands)
     extras, _kept = extras_of(layer) if form.has_extras else (NO_EXTRAS, None)
     scratch = memory.scratch(plan.scratch_bytes, device)
     tokens = x.data_ptr(), x.stride(0) * x.element_size()
     chosen = ids.data_ptr(), ids.element_size(), gates.data_ptr(), gates.dtype
     places = scratch.data_ptr(), out.data_ptr()
-    call = *tokens, *chosen, gate_up[0], down[0], *places, routing, extras
+    call: tuple = *tokens, *chosen, gate_up[0], down[0], *places, routing, extras
+    if added is not None and plan.adds and added.stride(1) == 1:
+        call, added = (*call, (added.data_ptr(), added.stride(0) * added.element_size())), None
     launch.run(device, _launches(plan, arch, *call))
+    if added is not None:
+        out[:, : sizes.hidden] += added
 
 
 def _can_take(out: Tensor, x: Tensor) -> bool:
@@ -124,10 +130,12 @@ def experts(
     choices: Choices = None,
     routing: Routing = NO_ROUTING,
     out: Tensor | None = None,
+    added: Tensor | None = None,
 ) -> Tensor:
     """The layer, for x [T, H]. `choices` overrides the heuristic, for tests and sweeps.
 
-    With `routing`, which is for a few tokens, the first launch fills `ids` and `gates`.
+    With `routing`, which is for a few tokens, the first launch fills `ids` and `gates`. Only
+    then may there be rows like x, to be `added` to the result.
     """
     sizes = Sizes(*ids.shape, *layer.sizes)
     tokens, hidden = sizes.tokens, sizes.hidden
@@ -138,9 +146,9 @@ def experts(
         if out is not None and _can_take(out, x)
         else x.new_empty((tokens, round_up(hidden, VECTOR)))
     )
-    step = _chunk_tokens(sizes, SCRATCH_LIMIT)
+    step = _chunk_tokens(sizes, layer.precision, SCRATCH_LIMIT)
     if step == tokens or routing is not NO_ROUTING:
-        _run_chunk(x, ids, gates, y, sizes, layer, choices, routing)
+        _run_chunk(x, ids, gates, y, sizes, layer, choices, routing, added)
     else:
         for start in range(0, tokens, step):
             part = slice(start, start + step)
@@ -152,11 +160,22 @@ def experts(
 
 
 def routed_experts(
-    x: Tensor, logits: Tensor, bias: Tensor | None, rule: RoutingRule, layer: Experts
+    x: Tensor,
+    logits: Tensor,
+    bias: Tensor | None,
+    rule: RoutingRule,
+    layer: Experts,
+    added: Tensor | None = None,
 ) -> Tensor:
     """`route` and then `experts`. For a few tokens, the layer's own launches route them."""
-    if len(x) > ROUTED_TOKENS or logits.shape[1] > ROUTED_EXPERTS:
-        return experts(x, *route(logits, bias, rule), layer)
+    is_like_x = added is None or (added.shape, added.dtype, added.device) == (
+        x.shape,
+        x.dtype,
+        x.device,
+    )
+    if len(x) > ROUTED_TOKENS or logits.shape[1] > ROUTED_EXPERTS or not is_like_x:
+        y = experts(x, *route(logits, bias, rule), layer)
+        return y if added is None else y.add_(added)
     logits, bias = logits.contiguous(), None if bias is None else bias.contiguous()
     ids, gates, job = routing_job(logits, bias, rule)
-    return experts(x, ids, gates, layer, routing=job)
+    return experts(x, ids, gates, layer, routing=job, added=added)

@@ -3,7 +3,7 @@
 from moefp8.layers.experts import FP8Experts
 from moefp8.layers.fp4_experts import FP4Experts
 from moefp8.layers.linear import FP8Linear
-from moefp8.layers.moe import FP8MoE, Router
+from moefp8.layers.moe import FP8MoE, Router, SharedExpert
 from moefp8.layers.parallel import ExpertParallel
 from moefp8.layers.quantized import QuantizedExperts
 
@@ -15,4 +15,5 @@ __all__ = [
     "FP8MoE",
     "QuantizedExperts",
     "Router",
+    "SharedExpert",
 ]

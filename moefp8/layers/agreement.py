@@ -27,6 +27,8 @@ def check_same(settings: Sequence[Mapping[str, Any]]) -> None:
 def on_every_rank(group: Any) -> Iterator[dict[str, Any]]:
     """All ranks fill in their settings. If these differ, or one rank's block raises, all raise.
 
+    Afterwards, each rank also has the settings that only others gave.
+
     This goes through the group's store and not a collective, so it needs no device, and works
     while a model is still on the CPU or the meta device.
     """
@@ -46,3 +48,4 @@ def on_every_rank(group: Any) -> Iterator[dict[str, Any]]:
         if _REFUSED in theirs:
             raise ValueError(f"rank {each} could not build its layer: {theirs[_REFUSED]}")
     check_same(settings)
+    own.update({name: value for theirs in settings for name, value in theirs.items()})

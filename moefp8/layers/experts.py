@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from moefp8.core.experts import GateFunction
@@ -39,6 +40,10 @@ class FP8Experts(QuantizedExperts):
             batch_invariant=batch_invariant,
             **options,
         )
+
+    def _usual_on(self, device: torch.device) -> str:
+        """On a CPU, these classes round as a GPU would."""
+        return self.format.precision if device.type == "cpu" else super()._usual_on(device)
 
     @classmethod
     def from_fp8(

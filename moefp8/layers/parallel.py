@@ -12,12 +12,12 @@ from moefp8.core import checks
 from moefp8.core.activation import Activation
 from moefp8.core.autograd import inference_only
 from moefp8.core.constants import blocks, ceil_div
-from moefp8.core.formats import FP8Tensor
 from moefp8.layers import agreement
 from moefp8.layers.quantized import QuantizedExperts
 from moefp8.reference import FP8
 
 WORD = 4  # bytes
+_TYPES = {"fp8": FP8, "bf16": torch.bfloat16}
 
 
 class _Framing(NamedTuple):
@@ -57,6 +57,7 @@ class ExpertParallel(nn.Module):
     """
 
     _agreed: _Framing | None = None  # that all ranks were last seen to have
+    precision = "fp8"  # in which tokens travel
 
     def __init__(
         self,
@@ -80,6 +81,7 @@ class ExpertParallel(nn.Module):
             settings.update({} if local is None else _settings(local))
         self.local, self.group, self.capacity = local, group, capacity
         self.num_experts, self.hidden_size = num_experts, hidden_size
+        self.precision = settings["precision"]
 
     @classmethod
     def from_experts(
@@ -111,7 +113,7 @@ class ExpertParallel(nn.Module):
 
     def _exchange(self, x: Tensor, ids: Tensor, gates: Tensor, *tracked: Tensor) -> Tensor:
         ids = torch.where((ids >= 0) & (ids < self.num_experts), ids, -1)
-        packets = _pack(FP8Tensor(*ops.quantize(x)), ids, gates)
+        packets = _pack(x, ids, gates, self.precision)
         if self.capacity is None:
             return self._exact(packets, ids).to(x.dtype)
         return self._fixed(packets, ids.shape[1], self.capacity).to(x.dtype)
@@ -171,11 +173,11 @@ class ExpertParallel(nn.Module):
 
     def _run_experts(self, packets: Tensor, top_k: int) -> Tensor:
         """What this rank's experts add to each token, in BF16."""
-        data, scale, ids, gates = _fields(packets, self.hidden_size, top_k)
+        data, scale, ids, gates = _fields(packets, self.hidden_size, top_k, self.precision)
         if self.local is None:
             return data.new_zeros(data.shape, dtype=torch.bfloat16)
         # The fused layer takes floats, and quantises these back to the bytes that they were.
-        x = reference.dequantize(data, scale)
+        x = reference.dequantize(data, scale) if self.precision == "fp8" else data
         return self.local(x, ids - self.share.start, gates).bfloat16()
 
     def extra_repr(self) -> str:
@@ -215,6 +217,7 @@ def _settings(local: QuantizedExperts) -> dict[str, Any]:
         activation = getattr(activation, "__name__", type(activation).__name__)
     return {
         "weight format": local.format.title,
+        "precision": local.precision_on(local.down_proj.device),
         "intermediate_size": local.intermediate_size,
         "activation": activation,
         "norm_eps": local.norm_eps,
@@ -224,20 +227,23 @@ def _settings(local: QuantizedExperts) -> dict[str, Any]:
     }
 
 
-def _pack(x: FP8Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+def _pack(x: Tensor, ids: Tensor, gates: Tensor, precision: str) -> Tensor:
     """An int32 row for each token, so that all that travels with it takes one collective."""
-    (tokens, hidden), top_k = x.data.shape, ids.shape[1]
-    packets = ids.new_zeros((tokens, sum(_widths(hidden, top_k))), dtype=torch.int32)
-    for field, values in zip(_fields(packets, hidden, top_k), (*x, ids, gates), strict=True):
-        field.copy_(values)
+    (tokens, hidden), top_k = x.shape, ids.shape[1]
+    packets = ids.new_zeros((tokens, sum(_widths(hidden, top_k, precision))), dtype=torch.int32)
+    values = *(ops.quantize(x) if precision == "fp8" else (x, x[:, :0])), ids, gates
+    for field, value in zip(_fields(packets, hidden, top_k, precision), values, strict=True):
+        field.copy_(value)
     return packets
 
 
-def _widths(hidden: int, top_k: int) -> list[int]:
-    return [ceil_div(hidden, WORD), blocks(hidden), top_k, top_k]
+def _widths(hidden: int, top_k: int, precision: str) -> list[int]:
+    scales = blocks(hidden) * (precision == "fp8")
+    return [ceil_div(hidden * _TYPES[precision].itemsize, WORD), scales, top_k, top_k]
 
 
-def _fields(packets: Tensor, hidden: int, top_k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views of the FP8 data, the scales, the ids and the gates."""
-    _, scale, ids, gates = packets.split(_widths(hidden, top_k), 1)
-    return packets.view(FP8)[:, :hidden], scale.view(torch.float32), ids, gates.view(torch.float32)
+def _fields(packets: Tensor, hidden: int, top_k: int, precision: str) -> tuple[Tensor, ...]:
+    """Views of the token, its scales if it is in FP8, the ids and the gates."""
+    _, scale, ids, gates = packets.split(_widths(hidden, top_k, precision), 1)
+    data = packets.view(_TYPES[precision])[:, :hidden]
+    return data, scale.view(torch.float32), ids, gates.view(torch.float32)

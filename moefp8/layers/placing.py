@@ -16,9 +16,14 @@ def laid_out(weight: Weight) -> Weight:
     return kernels.addressable_weight(weight) if runs else weight
 
 
-def why_widened(own: Format, fused: bool, device: torch.device) -> str | None:
+def has_fp8(device: torch.device) -> bool:
+    """The meta device stands for a Hopper GPU."""
+    return device.type == "meta" or not kernels.why_not(device)
+
+
+def why_widened(own: Format, precision: str, fused: bool, device: torch.device) -> str | None:
     """The reason that weights of this format must be converted to FP8 there, if there is one."""
-    if own == BLOCK_FP8:
+    if own == BLOCK_FP8 or precision == "bf16":
         return None
     if not fused:
         return "its activation is no moefp8.Activation"

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from moefp8 import ops
+from moefp8 import ops, reference
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
 from moefp8.core.experts import Experts, GateFunction, Norm, is_fusable, parts_of
-from moefp8.core.formats import BLOCK_FP8, Format, FP8Tensor, Weight
+from moefp8.core.formats import BLOCK_FP8, PRECISIONS, Format, FP8Tensor, Weight
 from moefp8.layers import placing, unfused
 from moefp8.layers.base import FP8Module, frozen
 
@@ -27,6 +27,10 @@ class QuantizedExperts(FP8Module):
     They stand for [E, 2I, H], with the gate's rows first, and for [E, H, I]. Gate and up never
     share a scale. The tensors are kept with no copy, but that on a GPU, those of the rows' own
     scales move into column-major storage. Messages about their values start with `name`.
+
+    With `precision="fp8"`, activations are quantised and FP8 tensor cores multiply. With "bf16"
+    they are not, and weights are used to BF16's own rounding. None is the format's own
+    `precision` on a GPU that has FP8, and otherwise "bf16".
 
     `activation` replaces `silu(gate) * up`. An `Activation` is fused, and if it has no gate,
     gate_up holds the up rows alone. Any other function of float32 (gate, up) rows [N, I] runs
@@ -56,6 +60,7 @@ class QuantizedExperts(FP8Module):
         gate_up: Weight,
         down: Weight,
         *,
+        precision: str | None = None,
         activation: GateFunction | None = None,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
@@ -69,6 +74,8 @@ class QuantizedExperts(FP8Module):
         if activation is not None and not callable(activation):
             raise TypeError(f"activation must be a function of (gate, up), got {activation!r}")
         self.activation, self.batch_invariant, self.name = activation, batch_invariant, name
+        if precision is not None:
+            checks.choice("precision", precision, PRECISIONS)
         sizes = _check_weights(gate_up, down, activation)
         _check_vectors(gate_up.data, down.data, gate_up_bias, down_bias, norm_weight)
         checks.number("norm_eps", norm_eps)
@@ -78,6 +85,7 @@ class QuantizedExperts(FP8Module):
         checks.flag("batch_invariant", batch_invariant)
         self.num_experts, self.hidden_size, self.intermediate_size = sizes
         self.format, self.exact = down.format, _names(down.format)
+        self.precision = precision
         self._originals: dict[str, Tensor] = {}  # while the parameters are converted
         self._hold((gate_up, down))
         self.register_parameter("gate_up_proj_bias", frozen(gate_up_bias))
@@ -144,7 +152,15 @@ class QuantizedExperts(FP8Module):
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments that, with `weights`, build this layer again."""
-        plain = "activation", "norm_weight", "norm_eps", "norm_first", "batch_invariant", "name"
+        plain: tuple[str, ...] = (
+            "activation",
+            "norm_weight",
+            "norm_eps",
+            "norm_first",
+            "batch_invariant",
+            "name",
+        )
+        plain += ("precision",)
         biases = {"gate_up_bias": self.gate_up_proj_bias, "down_bias": self.down_proj_bias}
         return {name: getattr(self, name) for name in plain} | biases
 
@@ -174,9 +190,15 @@ class QuantizedExperts(FP8Module):
         if not (gate_up_bias is down_bias is norm_weight is None):
             _check_vectors(first, data, gate_up_bias, down_bias, norm_weight)
         norm = None if norm_weight is None else Norm(norm_weight, self.norm_eps, self.norm_first)
-        return Experts(
-            gate_up, down, self.activation, gate_up_bias, down_bias, self.batch_invariant, norm
-        )
+        rest = self.batch_invariant, norm, self.precision or self._usual_precision
+        return Experts(gate_up, down, self.activation, gate_up_bias, down_bias, *rest)
+
+    def precision_on(self, device: torch.device) -> str:
+        """`precision`, or what None stands for there."""
+        return self.precision or self._usual_on(device)
+
+    def _usual_on(self, device: torch.device) -> str:
+        return self.format.precision if placing.has_fp8(device) else "bf16"
 
     def settle(self) -> None:
         """Check the scales' values and lay the weights out. For code that assigns parameters."""
@@ -193,10 +215,11 @@ class QuantizedExperts(FP8Module):
 
     def why_widened(self, device: torch.device) -> str | None:
         """The reason that the layer would hold its weights in FP8 there, in more memory."""
-        return placing.why_widened(self.format, self.fused, device)
+        return placing.why_widened(self.format, self.precision_on(device), self.fused, device)
 
     def _lay_out(self) -> None:
         own: Any = self._parameters
+        self._usual_precision = self._usual_on(self.down_proj.device)
         if not self._has_values():
             return
         if not self._originals and (reason := self.why_widened(self.down_proj.device)):
@@ -228,10 +251,19 @@ class QuantizedExperts(FP8Module):
             self._originals = {}
         super()._load_from_state_dict(state, prefix, *args)
 
+    def __getstate__(self) -> dict[str, Any]:
+        as_bytes = {name: t.contiguous().view(torch.uint8) for name, t in self._originals.items()}
+        return super().__getstate__() | {"_originals": as_bytes}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of earlier versions lack some of these."""
+        if originals := state.get("_originals"):
+            fields = (state.get("format") or self.format).fields * len(WEIGHTS)
+            for name, field in zip(originals, fields, strict=True):
+                originals[name] = originals[name].view(field.dtype)
         state["_parameters"].setdefault("norm_weight", None)
         defaults = {"norm_eps": 1e-6, "norm_first": False, "name": "", "_originals": {}}
+        defaults["precision"] = None
         super().__setstate__(defaults | state)
 
     def extra_repr(self) -> str:
@@ -295,9 +327,11 @@ def _check_vectors(
 
 def _unfused(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, *tracked: Tensor) -> Tensor:
     """`tracked` has the activation's own parameters, which a backward pass would ask about."""
+    if x.is_meta and (layer.format != BLOCK_FP8 or layer.precision == "bf16"):
+        return torch.empty_like(x)  # weights without values are not yet in FP8
+    if layer.precision == "bf16":
+        return reference.experts(x, ids, gates, layer)
     if layer.format != BLOCK_FP8:
-        if x.is_meta:  # weights without values are not yet in FP8
-            return torch.empty_like(x)
         raise TypeError(
             f"activation {layer.activation!r} is no moefp8.Activation, and so needs the "
             f"{layer.format.title} weights in FP8: call settle() after assigning it"

@@ -20,6 +20,7 @@ from moefp8.reference.matmul import (
     labelled_gemm,
     masked_gemm,
 )
+from moefp8.reference.projection import normed, project
 from moefp8.reference.quant import quantize
 from moefp8.reference.routing import route
 
@@ -38,6 +39,8 @@ __all__ = [
     "labelled_gemm",
     "masked_experts",
     "masked_gemm",
+    "normed",
+    "project",
     "quantize",
     "route",
     "row_by_row",

@@ -1,12 +1,15 @@
 """The expert layer."""
 
+import functools
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moefp8.core.experts import Experts, GateFunction
 from moefp8.core.formats import FP8Tensor
-from moefp8.reference.matmul import checked_counts, gemm, invariant_gemm
+from moefp8.reference.matmul import bf16_gemm, checked_counts, gemm, invariant_gemm
 from moefp8.reference.quant import quantize
 
 
@@ -21,27 +24,34 @@ def row_by_row(activation: GateFunction) -> GateFunction:
 
 def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
     """For x [T, H], and ids and gates [T, top_k]."""
-    product = invariant_gemm if layer.batch_invariant else gemm
-    tokens = quantize(x)
     known = (ids >= 0) & (ids < len(layer.down.data))
     rows = x.new_zeros((*ids.shape, x.shape[1]), dtype=torch.bfloat16)
     for e in ids[known].unique().tolist():
         token, slot = torch.where(ids == e)
-        parts = [product(tokens.at(token), w) for w in layer.gate_up.at(e).split(layer.parts, 0)]
-        h = quantize(activated(layer, parts, e))
-        rows[token, slot] = product(h, layer.down.at(e)).bfloat16()
+        rows[token, slot] = _expert(operand(x[token], layer), layer, e).bfloat16()
     owner = torch.where(known, ids, 0)
     return weighted_sum(finished(layer, rows, owner), gates, known).to(x.dtype)
 
 
-def masked_experts(x: FP8Tensor, counts: Tensor, layer: Experts, out: Tensor) -> None:
+def masked_experts(x: FP8Tensor | Tensor, counts: Tensor, layer: Experts, out: Tensor) -> None:
     """Up to the down GEMM, for x [E, capacity, H]."""
-    product = invariant_gemm if layer.batch_invariant else gemm
     for e, size in enumerate(checked_counts(counts, "x", out.shape[1])):
         if size:
-            tokens = x.at(e).at(slice(size))
-            parts = [product(tokens, w) for w in layer.gate_up.at(e).split(layer.parts, 0)]
-            out[e, :size] = product(quantize(activated(layer, parts, e)), layer.down.at(e))
+            rows = x[e, :size].bfloat16() if isinstance(x, Tensor) else x.at(e).at(slice(size))
+            out[e, :size] = _expert(rows, layer, e)
+
+
+def operand(x: Tensor, layer: Experts) -> Any:
+    """Rows as a GEMM of the layer takes them."""
+    return x.bfloat16() if layer.precision == "bf16" else quantize(x)
+
+
+def _expert(rows: Any, layer: Experts, e: int) -> Tensor:
+    product: Any = invariant_gemm if layer.batch_invariant else gemm
+    if layer.precision == "bf16":
+        product = functools.partial(bf16_gemm, batch_invariant=layer.batch_invariant)
+    parts = [product(rows, w) for w in layer.gate_up.at(e).split(layer.parts, 0)]
+    return product(operand(activated(layer, parts, e), layer), layer.down.at(e))
 
 
 def activated(layer: Experts, parts: list[Tensor], owner: Tensor | int) -> Tensor:

@@ -15,7 +15,7 @@ Product = Callable[[FP8Tensor, Weight], Tensor]
 
 def gemm(a: FP8Tensor, b: Weight) -> Tensor:
     with torch.autocast(a.data.device.type, enabled=False):
-        return dequantize(*a) @ b.format.expand(b).T
+        return dequantize(*a) @ b.format.fp8_values(b).T
 
 
 def invariant_gemm(a: FP8Tensor, b: Weight) -> Tensor:
@@ -25,7 +25,7 @@ def invariant_gemm(a: FP8Tensor, b: Weight) -> Tensor:
     order.
     """
     if b.format != BLOCK_FP8:  # the values carry their scales, and still have few bits
-        values = b.format.expand(b)
+        values = b.format.fp8_values(b)
         b = FP8Tensor(values, values.new_ones(*map(blocks, values.shape)))
     b_scale = b.scale.double().repeat_interleave(SCALE_BLOCK, 0)[: len(b.data)]
     total = b_scale.new_zeros((len(a.data), len(b.data)))
@@ -34,6 +34,13 @@ def invariant_gemm(a: FP8Tensor, b: Weight) -> Tensor:
         exact = a.data[:, columns].double() @ b.data[:, columns].double().T
         total += exact.mul_(a.scale[:, block, None]).mul_(b_scale[:, block])
     return total.float()
+
+
+def bf16_gemm(a: Tensor, b: Weight, batch_invariant: bool = False) -> Tensor:
+    """Of BF16 rows, in float32. In float64, their short products sum alike in any order."""
+    wide = torch.float64 if batch_invariant else torch.float32
+    with torch.autocast(a.device.type, enabled=False):
+        return (a.to(wide) @ b.format.expand(b).bfloat16().to(wide).T).float()
 
 
 def grouped_gemm(

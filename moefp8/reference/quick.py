@@ -21,8 +21,7 @@ from moefp8.core.constants import blocks
 from moefp8.core.experts import Experts
 from moefp8.core.formats import BLOCK_FP8, Weight
 from moefp8.core.formats.fp8 import dequantize
-from moefp8.reference.layer import activated, finished
-from moefp8.reference.quant import quantize
+from moefp8.reference.layer import activated, finished, operand
 
 MOST_TOKENS = 8  # with more, it pays to widen a weight once for all of them
 # The first of these that the compiler takes. OpenMP shares PyTorch's threads.
@@ -53,11 +52,16 @@ def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts) -> Tensor:
     owner, order = ids[known].long().sort(stable=True)
     if len(owner):
         token, slot = known.nonzero()[order].T
-        parts = products(dequantize(*quantize(x))[token], layer.gate_up, owner, layer.parts)
-        h = dequantize(*quantize(activated(layer, parts, owner)))
+        parts = products(_rounded(x, layer)[token], layer.gate_up, owner, layer.parts)
+        h = _rounded(activated(layer, parts, owner), layer)
         rows[token, slot] = products(h, layer.down, owner, 1)[0].bfloat16()
     weighted = finished(layer, rows, torch.where(known, ids, 0)) * gates[..., None].float()
     return torch.where(known[..., None], weighted, 0).sum(1).to(x.dtype)
+
+
+def _rounded(x: Tensor, layer: Experts) -> Tensor:
+    rows = operand(x, layer)
+    return rows.float() if isinstance(rows, Tensor) else dequantize(*rows)
 
 
 def products(x: Tensor, weight: Weight, owner: Tensor, parts: int) -> list[Tensor]:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from formulas import assert_layer_close
-from helpers import FLOATS, random_batch, random_experts, same_bits
+from helpers import random_batch, random_experts, same_bits
 from launches import (
     GUARD,
     KINDS,
@@ -15,7 +15,7 @@ from launches import (
     random_module,
     random_strips,
 )
-from variants import BANDED, GATHERING, LOOP, forced, name
+from variants import BANDED, GATHERING, STRIPS, forced, name
 
 from moefp8 import reference
 from moefp8.kernels import layer
@@ -35,6 +35,7 @@ def guarded_scratch(monkeypatch):
 @pytest.mark.parametrize("first", GATHERING, ids=name)
 def test_every_variant_gives_the_twins_result_and_the_same_bits(first):
     shapes = [(7, 640, 384, 333), (3, 256, 128, 1), (12, 1168, 256, 700), (5, 200, 192, 150)]
+    shapes += [(2, 1856, 704, 190)] * first.expands
     rng, seconds = random.Random(name(first)), downs(first)
     for i, (*sizes, tokens) in enumerate(shapes):
         module = random_module(first, rng, *sizes)
@@ -44,13 +45,11 @@ def test_every_variant_gives_the_twins_result_and_the_same_bits(first):
         check_layer(module, batch, choices)
 
 
-@pytest.mark.skipif(LOOP != "hopper", reason="only Hopper's loop has the strip kernels")
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("kind", KINDS)
-def test_strips_give_the_twins_result_and_the_grouped_gemms_bits(kind, dtype):
-    rng = random.Random(f"{kind} {dtype}")
+@pytest.mark.parametrize("spec", STRIPS, ids=name)
+def test_strips_give_the_twins_result_and_the_grouped_gemms_bits(spec):
+    rng = random.Random(name(spec))
     for _ in range(12):
-        random_strips(rng, kind, dtype)
+        random_strips(rng, spec)
 
 
 @pytest.mark.parametrize("second", BANDED, ids=name)

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from variants import LAYER_PATHS
 
-from moefp8.core.constants import blocks, ceil_div
+from moefp8.core.constants import ceil_div
 from moefp8.kernels.config import strips
 from moefp8.kernels.config.spec import ACTIVATIONS, SMALL_BLOCK
+from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.tuning import heuristics, strip_choice
 from moefp8.kernels.tuning.form import PLAIN, Form
 
@@ -32,7 +33,7 @@ def test_the_replayed_shapes_take_the_path_that_they_stand_for(path):
 def test_norms_and_other_main_loops_keep_to_the_plain_path(sizes):
     paths = {path_of(sizes, loop) for loop in ("portable", "blackwell")}
     assert {*paths, path_of(sizes, form=Form(finish="norm"))} <= {"fused", "unfused"}
-    assert path_of(sizes, form=Form(weights="mxfp4")) not in ("strips", "banded")
+    assert path_of(sizes, form=Form(weights="mxfp4")) != "banded"
 
 
 # On an H100, the first three gain 5 to 10% from bands, and the others would lose 3% or more.
@@ -64,16 +65,21 @@ def test_a_larger_band_leaves_more_multiprocessors_to_the_sum():
     hidden=st.integers(1, 40_000),
     inter=st.integers(1, 2048) | st.integers(1, 40_000),
     sms=st.sampled_from([1, 2, 78, 132]),
-    form=st.builds(Form, st.sampled_from(ACTIVATIONS)),
+    form=st.builds(
+        Form,
+        st.sampled_from(ACTIVATIONS),
+        weights=st.sampled_from([*STAGINGS]),
+        operand=st.sampled_from(["fp8", "bf16"]),
+    ),
 )
 def test_the_strip_kernels_fit_a_multiprocessor(tokens, top_k, experts, hidden, inter, sms, form):
     if choice := strip_choice.choose(tokens, top_k, experts, hidden, inter, sms, "hopper", form):
-        units = blocks(hidden), top_k * blocks(inter)
-        sizes = [
-            strips.offsets(*both).end + 1024 for both in zip(choice.stages, units, strict=True)
+        both = strip_choice.specs(form, "bfloat16")
+        sizes = [n + 1024 for n in strip_choice.shared_bytes(choice, both, top_k, hidden, inter)]
+        whole = [
+            count * slots // 8 for count, slots in zip(choice.stages, choice.slots, strict=True)
         ]
-        alone = choice.stages == (strip_choice.ALONE,) * 2
-        assert (max if alone else sum)(sizes) <= MULTIPROCESSOR and min(choice.stages) >= 2
+        assert (max if whole[0] == whole[1] else sum)(sizes) <= MULTIPROCESSOR and min(whole) >= 2
         assert all(1 <= count <= sms // tokens for count in choice.blocks)
         assert top_k * strips.ROWS <= strips.MATH_THREADS
         assert choice.prefetch % 16 == 0 and choice.prefetch * choice.blocks[0] <= hidden * inter

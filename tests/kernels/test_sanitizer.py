@@ -6,7 +6,6 @@ import pytest
 import torch
 from helpers import FLOATS, Guarded, random_batch, random_experts, same_bits
 from launches import (
-    KINDS,
     check_layer,
     check_product,
     downs,
@@ -15,7 +14,7 @@ from launches import (
     random_module,
     random_strips,
 )
-from variants import BANDED, GATHERING, LOOP, PLAIN, forced
+from variants import BANDED, GATHERING, LOOP, PLAIN, STRIPS, forced
 
 from moefp8 import FP8MoE, Router, quantize, reference
 from moefp8.kernels.tuning import heuristics
@@ -33,7 +32,7 @@ def test_every_gemm():
 
 
 def test_every_gathering_gemm():
-    """With them go the activations, the biases, the norms and MXFP4's down GEMMs."""
+    """With them go the activations, the biases, the norms and the down GEMMs that expand."""
     rng = random.Random(0)
     for i, spec in enumerate(GATHERING):
         module, seconds = random_module(spec, rng, 3, 1000, 136), downs(spec)
@@ -45,9 +44,8 @@ def test_every_gathering_gemm():
 @pytest.mark.skipif(LOOP != "hopper", reason="only Hopper's loop has strips and bands")
 def test_strips_and_bands():
     rng = random.Random(0)
-    for kind in KINDS:
-        for dtype in FLOATS:
-            random_strips(rng, kind, dtype)
+    for spec in STRIPS:
+        random_strips(rng, spec)
     for spec in BANDED:
         module, tokens = random_form("swiglu", rng, 3, 704, 136), 2 * spec.tile_m + 1
         first, _ = heuristics.choose_layer(tokens, 2, 3, 704, 136, 2)

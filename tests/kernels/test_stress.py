@@ -8,9 +8,8 @@ import random
 
 import pytest
 import torch
-from helpers import FLOATS, Guarded, random_batch, random_experts, random_routing
+from helpers import Guarded, random_batch, random_experts, random_routing
 from launches import (
-    KINDS,
     check_layer,
     check_product,
     downs,
@@ -19,7 +18,7 @@ from launches import (
     random_module,
     random_strips,
 )
-from variants import GATHERING, LAYER_PATHS, LOOP, PLAIN, forced
+from variants import GATHERING, LAYER_PATHS, LOOP, PLAIN, STRIPS, forced
 
 from moefp8.core import graphs
 
@@ -74,7 +73,7 @@ def test_random_cases_agree_with_the_twin(shard, monkeypatch):
             random_product(rng, spec)
         if LOOP == "hopper" and case % 10 == 0:
             with guard_scratch(monkeypatch):
-                random_strips(rng, rng.choice(KINDS), rng.choice(FLOATS))
+                random_strips(rng, rng.choice(STRIPS))
 
 
 @pytest.mark.parametrize("case", LAYER_PATHS)

@@ -4,7 +4,7 @@ import functools
 import math
 
 import torch
-from helpers import LAYER_BOUND, row_error
+from helpers import BF16_BOUND, LAYER_BOUND, row_error
 
 from moefp8 import Activation, reference
 
@@ -69,21 +69,27 @@ def activation(form, gate, up):
 
 def experts(layer, x, ids, gates):
     """Every token through every expert in use, times the sum of its gates for that expert."""
-    tokens, form, state = rounded(x), layer.activation or Activation(), layer.state_dict()
+    precision, form = layer.as_record().precision, layer.activation or Activation()
+    operand = rounded if precision == "fp8" else torch.Tensor.double
+    tokens, weights = operand(x), layer.weights()
     act = functools.partial(activation, form) if isinstance(form, Activation) else form
 
-    def matrices(leaf, e, parts):
-        data, scale = (state[key][e].to(x.device) for key in (leaf, leaf + "_scale_inv"))
-        values = mxfp4_values if data.dtype == torch.uint8 else weight_values
-        return torch.cat(list(map(values, data.chunk(parts), scale.chunk(parts))))
+    def matrices(which, e, parts):
+        own = layer.format.record(*(t.to(x.device) for t in weights[which].at(e) if t is not None))
+        values = {"fp8": weight_values, "mxfp4": mxfp4_values}.get(own.format.name)
+        if values is None:  # tests/core holds these to their definitions
+            return (own.format.fp8_values if precision == "fp8" else own.format.expand)(
+                own
+            ).double()
+        return torch.cat(list(map(values, own.data.chunk(parts), own.scale.chunk(parts))))
 
     total, parts = torch.zeros_like(tokens), 1 + getattr(form, "gated", True)
     for e in set(ids.flatten().tolist()) & set(range(layer.num_experts)):
-        both = tokens @ matrices("gate_up_proj", e, parts).T
+        both = tokens @ matrices(0, e, parts).T
         if layer.gate_up_proj_bias is not None:
             both += layer.gate_up_proj_bias[e]
         halves = both.chunk(parts, -1)
-        y = rounded(act(halves[0], halves[-1])) @ matrices("down_proj", e, 1).T
+        y = operand(act(halves[0], halves[-1])) @ matrices(1, e, 1).T
         if layer.down_proj_bias is not None:
             y += layer.down_proj_bias[e]
         if layer.norm_weight is not None:
@@ -95,12 +101,12 @@ def experts(layer, x, ids, gates):
     return total
 
 
-def assert_layer_close(got, expected):
+def assert_layer_close(got, expected, precision="fp8"):
     """Flipped FP8 roundings move a few rows, in any direction.
 
     A wrong scale would move the middle row too, and along itself, which shows even in one row.
     """
-    assert row_error(got, expected) < LAYER_BOUND
+    assert row_error(got, expected) < (LAYER_BOUND if precision == "fp8" else BF16_BOUND)
     got, expected = (t.double().flatten(0, -2) for t in (torch.atleast_2d(got, expected)))
     sizes = expected.norm(dim=-1)
     misses, along = ((t / sizes[:, None])[sizes > 0] for t in (got - expected, expected))
@@ -114,5 +120,5 @@ def assert_right(layer, x, ids, gates):
     """Call the layer, check it against `experts`, and return its result."""
     y = layer(x, ids, gates)
     assert (y.dtype, y.shape, y.device) == (x.dtype, x.shape, x.device)
-    assert_layer_close(y, experts(layer, x, ids, gates))
+    assert_layer_close(y, experts(layer, x, ids, gates), layer.as_record().precision)
     return y

@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from moefp8 import Activation, FP4Experts, FP8Experts, FP8Tensor, MXFP4Tensor
+from moefp8 import Activation, FP4Experts, FP8Experts, FP8Tensor, MXFP4Tensor, QuantizedExperts
 from moefp8.core.constants import FP8_MAX, blocks
 from moefp8.core.experts import parts_of
 
@@ -19,6 +19,7 @@ GEMM_BOUND = {torch.float32: 2e-3, torch.float16: 2.5e-3, torch.bfloat16: 6e-3}
 # The layer requantises between its GEMMs. One flipped rounding of a value that dominates its row
 # is worth up to 32 / 448, so use `formulas.assert_layer_close`, which also bounds the median row.
 LAYER_BOUND = 8e-2
+BF16_BOUND = 1.5e-2  # with BF16 operands
 
 
 def row_error(got, expected):
@@ -101,6 +102,27 @@ def random_fp4_experts(experts, hidden, inter, device="cpu", **options):
     return FP4Experts.from_mxfp4(
         *gate_up, *random_mxfp4(experts, hidden, inter, device=device), **options
     )
+
+
+def random_quantized(own, *shape, device="cpu", parts=1):
+    """A weight of any format whose scales differ up to 30 times, and that keeps tokens near 1."""
+    *lead, n, k = shape
+    rows, group = own.fields[1].rows, own.group
+    spread = magnitudes(*lead, -(-n // rows), -(-k // group), low=-1, high=0.5, device=device)
+    spread = spread.repeat_interleave(rows, -2).repeat_interleave(group, -1)[..., :n, :k]
+    centres = torch.randn(*lead, n, 1, device=device) / 3  # which move any zero points
+    weight = own.quantize((torch.randn(shape, device=device) + centres) * spread / k**0.5, parts)
+    for field, t in zip(own.fields, weight, strict=False):
+        if field.channels is None:  # a factor for each row, which rounding leaves all alike
+            t *= torch.rand_like(t) + 0.5
+    return weight
+
+
+def random_layer(own, experts, hidden, inter, device="cpu", **options):
+    parts = parts_of(options.get("activation"))
+    gate_up = random_quantized(own, experts, parts * inter, hidden, device=device, parts=parts)
+    down = random_quantized(own, experts, hidden, inter, device=device)
+    return QuantizedExperts(gate_up, down, **options)
 
 
 # The limits and caps are low, so that random tokens meet them.

@@ -1,6 +1,7 @@
 """Running a forced kernel variant between guards, and holding it to the twin."""
 
 import contextlib
+import functools
 
 import torch
 from formulas import assert_layer_close
@@ -15,6 +16,7 @@ from helpers import (
     random_batch,
     random_experts,
     random_fp4_experts,
+    random_layer,
     random_weights,
     row_error,
     same_bits,
@@ -23,9 +25,10 @@ from variants import DOWN
 
 from moefp8 import kernels, reference
 from moefp8.core.constants import round_up
+from moefp8.core.formats import FORMATS
 from moefp8.kernels.runtime import memory
 from moefp8.kernels.tuning import heuristics
-from moefp8.kernels.tuning.form import form_of
+from moefp8.kernels.tuning.form import PLAIN, form_of
 from moefp8.kernels.tuning.strip_choice import StripChoice
 
 GUARD = 4096
@@ -74,56 +77,64 @@ def check_product(layout, a, b, sizes, real, guarded, choice, exact):
         assert row_error(got, expected) < GEMM_BOUND[out.dtype], case
 
 
+def random_format(spec, rng):
+    """Any that this kernel reads."""
+    return rng.choice([own for own in FORMATS.values() if own.family == spec.weights])
+
+
 def random_module(first, rng, experts, hidden, inter):
     """A layer of about these sizes, of any form whose gate/up GEMM can be this kernel."""
     kind = first.epilogue.activation or rng.choice(KINDS)
-    if first.expands:
-        hidden, inter = round_up(hidden, 32), round_up(inter, 32)
-    elif not first.activates:
+    if not (first.expands or first.activates):
         inter = round_up(inter, 128)
-    return random_form(kind, rng, experts, hidden, inter, first.expands, EXTRAS)
+    return random_form(kind, rng, experts, hidden, inter, first, EXTRAS)
 
 
-def random_form(kind, rng, experts, hidden, inter, packed=False, extras=EXTRAS[:2]):
-    """A layer with this kind of activation, and some of these extras."""
+def random_form(kind, rng, experts, hidden, inter, spec=PLAIN, extras=EXTRAS[:2]):
+    """A layer with this kind of activation, some of these extras, and the spec's operands."""
+    own = random_format(spec, rng)
+    sizes = experts, round_up(hidden, own.multiple), round_up(inter, own.multiple), "cuda"
     forms = [form for form in ACTIVATIONS.values() if form.gated == (kind == "gated")]
     activation = None if kind == "swiglu" else rng.choice(forms)
     extras = [e for e in extras if rng.random() < 0.4 and (activation or e != "gate_up_bias")]
-    options = form_options(activation, extras, experts, hidden, inter, "cuda", rng.choice(FLOATS))
-    make = random_fp4_experts if packed else random_experts
-    return make(experts, hidden, inter, "cuda", **options)
+    options = form_options(activation, extras, *sizes, rng.choice(FLOATS))
+    make = {"fp8": random_experts, "mxfp4": random_fp4_experts}.get(own.name)
+    return (make or functools.partial(random_layer, own))(*sizes, precision=spec.operand, **options)
 
 
 def downs(first):
     """The kernels that can follow this one."""
-    return [spec for spec in DOWN if spec.expands == first.expands]
+    return [s for s in DOWN if (s.weights, s.operand) == (first.weights, first.operand)]
 
 
 def check_layer(module, batch, choices):
     """Whichever kernels run, the result is the twin's and has the same bits."""
-    got = kernels.experts(*batch, module.as_record(), choices)
-    assert_layer_close(got, reference.experts(*batch, module.as_record()))
+    record = module.as_record()
+    got = kernels.experts(*batch, record, choices)
+    assert_layer_close(got, reference.experts(*batch, record), record.precision)
     assert same_bits(got, module(*batch)), (module, batch[1].shape, choices)
 
 
-def random_strips(rng, kind, dtype):
+def random_strips(rng, spec):
     """A few tokens on the strip kernels, some with no expert, against the grouped GEMMs' bits."""
-    experts = rng.choice([1, 3, 9, 20])
+    experts, dtype = rng.choice([1, 3, 9, 20]), getattr(torch, spec.dtype)
     hidden, inter = (rng.choice([rng.randint(64, 1300), 128 * rng.randint(1, 9)]) for _ in range(2))
-    module = random_form(kind, rng, experts, hidden, inter)
+    module = random_form(spec.activation, rng, experts, hidden, inter, spec)
     x, ids, gates = random_batch(module, rng.randint(1, 4), rng.randint(1, min(experts, 16)), dtype)
     ids, gates = ids.to(rng.choice([torch.int32, torch.int64])), gates.to(rng.choice(FLOATS))
     if rng.random() < 0.5:
         unknown = rng.choice([-1, experts, 2**32 if ids.dtype == torch.int64 else -7])
         missing = torch.rand(ids.shape, device="cuda") < rng.choice([0.3, 0.9])
         ids, gates = ids.masked_fill(missing, unknown), gates.masked_fill(missing, torch.nan)
-    grids = tuple(rng.choice([1, 5, 33, 132]) for _ in range(2))
+    record = module.as_record()
+    grids = tuple(rng.choice([5 if spec.expands else 1, 7, 33, 132]) for _ in range(2))
     stages = tuple(rng.randint(1, 7) for _ in range(2))
-    prefetch = rng.choice([0, hidden * inter // grids[0] // 16 * 16])
-    choice, record = StripChoice(grids, stages, rng.randint(0, 5), prefetch), module.as_record()
+    slots = tuple(rng.choice([2, 4, 8]) for _ in range(2))
+    prefetch = rng.choice([0, record.down.data[0].numel() // grids[0] // 16 * 16])
+    choice = StripChoice(grids, stages, rng.randint(0, 5), prefetch, slots)
     got = kernels.experts(x, ids, gates, record, choice)
-    assert_layer_close(got, reference.experts(x, ids, gates, record))
-    sizes = *ids.shape, experts, hidden, inter
+    assert_layer_close(got, reference.experts(x, ids, gates, record), record.precision)
+    sizes = *ids.shape, *record.sizes
     grouped = heuristics.choose_layer(*sizes, 132, form=form_of(record))
     assert same_bits(got, kernels.experts(x, ids, gates, record, grouped)), (module, sizes, choice)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from moefp8 import kernels
-from moefp8.kernels.config.spec import BF16, SWIGLU, GemmSpec
+from moefp8.kernels.config.spec import BF16, SWIGLU, GemmSpec, StripSpec
 from moefp8.kernels.runtime import support
 from moefp8.kernels.tuning.heuristics import Choice
 
@@ -52,6 +52,7 @@ PLAIN = [s for s in GEMMS if not (s.gather or s.activates or s.expands or s.band
 BANDED = [spec for spec in GEMMS if spec.banded]
 DOWN = [spec for spec in GEMMS if spec.epilogue == BF16]
 MASKED = [spec for spec in GEMMS if spec.activates and not spec.gather]
+STRIPS = [s for s in everything(LOOP) if isinstance(s, StripSpec) and not s.down]
 GATHERING = [spec for spec in GEMMS if spec.gather]
 
 
@@ -59,7 +60,7 @@ def name(spec):
     if not isinstance(spec, GemmSpec):
         return "-".join([type(spec).__name__, *filter(None, vars(spec).values())])
     tile = (
-        f"{spec.weights}-" * spec.expands
+        f"{spec.weights}-as-{spec.operand}-" * spec.expands
         + f"{spec.tile_m}x{spec.tile_n}x{spec.depth}-{spec.stages}"
     )
     tile = "banded-" * spec.banded + tile

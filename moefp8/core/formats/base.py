@@ -13,6 +13,7 @@ from moefp8.core import checks
 from moefp8.core.constants import ceil_div
 
 SCALE_SUFFIX = "_scale_inv"  # despite its name, it multiplies
+PRECISIONS = ("fp8", "bf16")  # of the operands that the tensor cores multiply
 FORMATS: dict[str, "Format"] = {}
 
 
@@ -57,6 +58,7 @@ class Format(abc.ABC):
     """A way to store weights. Each weight record has its own as `format`."""
 
     record: ClassVar[Any]
+    precision: ClassVar[str] = "fp8"  # that a layer takes unasked, on a GPU that has both
 
     name: str
     fields: tuple[Field, ...] = dataclasses.field(compare=False)
@@ -69,6 +71,10 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def round(self, matrix: Tensor) -> Weight:
         """One float matrix in this format."""
+
+    def fp8_values(self, weight: Any) -> Tensor:
+        """`expand`, as an FP8 operand holds the values."""
+        return self.expand(weight)
 
     def review(self, weight: Any, label: str) -> None:  # noqa: B027 (most have nothing to say)
         """Raise or warn, if matrices [E, N, K] have values that the kernels do not take exactly."""

@@ -27,6 +27,23 @@ class Matrix(NamedTuple):
     scale_block_stride: Long = 0
 
 
+class Weights(NamedTuple):
+    """A `Matrix` of codes that are to be expanded, with what more their format has."""
+
+    address: Long
+    group_stride: Long
+    row_stride: Long
+    scales: Long
+    scale_group_stride: Long
+    scale_row_stride: Long
+    scale_block_stride: Long
+    more: Long = 0  # a second plane, or the rows' factors
+    more_group_stride: Long = 0
+    more_stride: Long = 0  # between a row's entries, or between factors
+    shift: int = 0  # an entry covers 32 << shift channels, where that varies
+    scale_type: int = 0
+
+
 class Problem(NamedTuple):
     """A GEMM's sizes, and how to run it."""
 
@@ -63,14 +80,55 @@ class Strips(NamedTuple):
     gate_type: int
     ids: Long
     gates: Long
-    source: Long  # the tokens, or the activations: float32 [tokens, top_k, whole scale blocks]
+    source: Long  # the tokens, or the activations: [tokens, top_k, whole scale blocks]
     source_stride: Long
     target: Long  # the activations, or the layer's result
     target_stride: Long
+    shared_bytes: int
+    slots: int = 0  # of a stage, where weights are expanded: a power of two
+    added: Long = 0  # rows like the result's, to add to it
+    added_stride: Long = 0
     lead: int = 0  # stages that are left to load when the next kernel may start
     next_weights: Long = 0  # that kernel's, to prefetch
     next_stride: Long = 0
     next_bytes: int = 0  # of each expert, for each block
+
+
+class Projection(NamedTuple):
+    """A few tokens times up to four `Linear`s. An address of 0 leaves its step out."""
+
+    tokens: int
+    k: int
+    strips: int  # of all parts
+    blocks: int
+    stages: int
+    ahead: int  # of a block's strips, to prefetch beyond its stages
+    team_shift: int  # 2 ** this warps prepare a token
+    shared_bytes: int
+    x: Long
+    x_stride: Long
+    up: Long
+    up_stride: Long
+    gate: Long
+    gate_stride: Long
+    residual: Long
+    residual_stride: Long
+    norm: Long = 0
+    normed: Long = 0
+    rounded: int = 0
+    inverse_k: float = 0.0
+    eps: float = 0.0
+    offset: float = 0.0
+
+
+class Linear(NamedTuple):
+    first: int  # of the strips
+    n: int = 0
+    type: int = 0  # of its result, which is contiguous
+    weights: Long = 0
+    stride: Long = 0
+    bias: Long = 0
+    out: Long = 0
 
 
 class Vectors(NamedTuple):

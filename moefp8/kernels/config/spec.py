@@ -6,14 +6,14 @@ from typing import ClassVar, Literal, get_args
 
 from moefp8.core.constants import round_up
 from moefp8.kernels.config.offsets import POST, Buffers, Notes, Operands, in_turn
-from moefp8.kernels.config.staging import STAGINGS, STEP, TABLE_BYTES, Staging
+from moefp8.kernels.config.staging import OPERAND_BYTES, ROW_BYTES, STAGINGS, TABLE_BYTES, Staging
 
 Float = Literal["bfloat16", "float16", "float32"]
 # Beyond plain SwiGLU, the function, its clamps and the bias are run-time arguments.
 Activates = Literal["swiglu", "gated", "ungated"]
 Finishes = Literal["nothing", "bias", "norm"]  # a norm's kernel takes a bias too
 Share = Literal["none", "weights", "activations"]
-Operand = Literal["fp8"]
+Operand = Literal["fp8", "bf16"]
 Loop = Literal["hopper", "portable", "blackwell"]
 
 WARP = 32
@@ -24,6 +24,7 @@ WIDE = 128  # the token tile that is not swapped
 SHARED_BYTES = 232_448  # the most that one Hopper block may have
 PORTABLE_SHARED_BYTES = 101_376  # and one block on Ada or consumer Blackwell
 REGISTERS = 504  # for one thread of each of a block's three warpgroups together, in eights
+SWIZZLE_BYTES = 1024  # after which the swizzle repeats, and so the alignment of a stage
 SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
 SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
 BOARD_BYTES = 64  # the largest magnitudes of those rows
@@ -35,18 +36,20 @@ VECTOR = 8  # values to a thread of those kernels: 16 bytes of BF16
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What becomes of a tile's float32 sums. An activation's result is requantised to FP8."""
+    """What becomes of a tile's float32 sums. An activation's result is the next GEMM's operand."""
 
-    out: Float | Literal["float8"]
+    out: Float | Literal["operand"]
     activation: Activates | None = None
 
     def __post_init__(self) -> None:
-        if (self.out == "float8") != (self.activation is not None):
-            raise ValueError(f"only an activation gives FP8, and it gives nothing else: {self}")
+        if (self.out == "operand") != (self.activation is not None):
+            raise ValueError(
+                f"only an activation gives an operand, and it gives nothing else: {self}"
+            )
 
 
 BF16, FLOAT32 = Epilogue("bfloat16"), Epilogue("float32")
-SWIGLU, GATED, UNGATED = ACTIVATIONS = [Epilogue("float8", kind) for kind in get_args(Activates)]
+SWIGLU, GATED, UNGATED = ACTIVATIONS = [Epilogue("operand", kind) for kind in get_args(Activates)]
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class GemmSpec:
     banded: bool = False  # the layer's down GEMM, a band of columns at a time over all experts
     weights: str = "fp8"  # the family of their format
     operand: Operand = "fp8"  # what the tensor cores multiply
+    batch: int = 8
 
     def __post_init__(self) -> None:
         widths = (128,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
@@ -77,7 +81,7 @@ class GemmSpec:
         if self.banded and (self.epilogue != BF16 or self.cluster > 1):
             raise ValueError(f"a banded kernel stores BF16 and has no multicast, got {self}")
         splits_tokens = self.group_tokens < self.tile_m  # each half would expand the same weights
-        if self.expands and (self.cluster > 1 or self.tile_n * self.depth % 256 or splits_tokens):
+        if self.expands and (self.cluster > 1 or self.banded or splits_tokens):
             raise ValueError(f"there is no kernel with the multicast or the stage of {self}")
 
     @cached_property
@@ -147,25 +151,44 @@ class GemmSpec:
     @property
     def run(self) -> int:
         """Tokens: a swapped tile multiplies, and finishes, only the runs that have any."""
-        return min(32 if self.expands else 16 if self.banded else WIDE, self.group_tokens)
+        short = self.banded or self.operand == "bf16"
+        return min(16 if short else 32 if self.expands else WIDE, self.group_tokens)
+
+    @property
+    def widths(self) -> range:
+        """In tokens, of the products that it has code for. Expanding takes as long as 32 do."""
+        least = min(32, self.group_tokens) if self.expands else self.run
+        return range(least, self.group_tokens + 1, self.run)
 
     @property
     def weight_row_bytes(self) -> int:
         """For one step."""
-        return STEP * self.staging.bits // 8
+        return self.staging.row_bytes
+
+    @property
+    def token_rows(self) -> int:
+        """The swizzled rows that a token has in a stage."""
+        return self.depth * OPERAND_BYTES[self.operand]
+
+    @property
+    def scaled_tokens(self) -> int:
+        """The scales of tokens in a stage."""
+        return self.depth * self.tile_m * (self.operand == "fp8")
 
     def plane_bytes(self, count: int | None = None) -> int:
         """In a stage: of the first `count` planes, or of all."""
-        entries = sum(plane.size * plane.entries for plane in self.staging.planes[:count])
-        return self.depth * self.tile_n * entries
+        return self.depth * self.tile_n * self.staging.plane_bytes(count)
 
     @cached_property
     def operands(self) -> Operands:
-        rows = self.tile_n * self.weight_row_bytes, self.held_tokens * STEP
-        return Operands(*in_turn(*(self.depth * size for size in rows), self.plane_bytes()))
+        weights = self.depth * self.tile_n * self.weight_row_bytes
+        tokens = self.token_rows * self.held_tokens * ROW_BYTES
+        return Operands(*in_turn(weights, tokens, round_up(self.plane_bytes(), SWIZZLE_BYTES)))
 
     @cached_property
     def buffers(self) -> Buffers:
+        if self.operand == "bf16":
+            return Buffers(0, 0, 0, 0)
         warps = self.math_groups * WARPGROUP // WARP
         slabs = 0 if self.swapped else 1 if self.activates else SLABS
         board = self.activates * (self.tile_m * 4 if self.swapped else BOARD_BYTES)
@@ -174,7 +197,7 @@ class GemmSpec:
 
     @cached_property
     def notes(self) -> Notes:
-        return Notes(*in_turn(self.depth * self.tile_m * 4, round_up(self.depth * 8, 16), POST.end))
+        return Notes(*in_turn(self.scaled_tokens * 4, round_up(self.depth * 8, 16), POST.end))
 
     @cached_property
     def stages(self) -> int:
@@ -206,6 +229,21 @@ class StripSpec:
 
     dtype: Float  # of the layer's tokens and result
     activation: Activates | None = None
+    weights: str = "fp8"  # as in a GemmSpec
+    operand: Operand = "fp8"
+
+    @property
+    def staging(self) -> Staging:
+        return STAGINGS[self.weights]
+
+    @property
+    def expands(self) -> bool:
+        return self.weights != self.operand
+
+    @property
+    def between(self) -> Float:
+        """The type of the activations, between the two kernels."""
+        return "bfloat16" if self.operand == "bf16" else "float32"
 
     @property
     def down(self) -> bool:
@@ -217,11 +255,19 @@ class StripSpec:
 
 
 @dataclass(frozen=True)
+class ProjectSpec:
+    """A few tokens times weights of their own 16-bit type."""
+
+    dtype: Float
+
+
+@dataclass(frozen=True)
 class QuantizeSpec:
     """Quantise rows, and beside that sort the layer's slots."""
 
     dtype: Float
     also: Literal["nothing", "sort", "route and sort"] = "nothing"
+    operand: Operand = "fp8"  # BF16 rows are only dealt, and have no scales
 
 
 @dataclass(frozen=True)
@@ -249,4 +295,13 @@ class RouteSpec:
     """Top-k routing."""
 
 
-Spec = GemmSpec | StripSpec | QuantizeSpec | ActivateSpec | CountSpec | CombineSpec | RouteSpec
+Spec = (
+    GemmSpec
+    | StripSpec
+    | ProjectSpec
+    | QuantizeSpec
+    | ActivateSpec
+    | CountSpec
+    | CombineSpec
+    | RouteSpec
+)

@@ -20,6 +20,7 @@ MAX_TOP_K = MATH_THREADS // ROWS  # a thread adds up one row of one expert
 SCALE_LANES = 2 * UNITS  # of the loader: a unit's halves are gate and up, with a scale each
 FULL_ARRIVALS, EMPTY_ARRIVALS = 1 + SCALE_LANES, UNITS
 NOTE_BYTES = SCALE_LANES * 4 + 16  # a stage's scales and its two barriers
+POSTED_BYTES = MAX_TOP_K * 4  # the ids that the loader has chosen, or their gates
 ENTRY_BYTES = (ROWS + 2) * 4  # a unit's products, and their two scales
 
 
@@ -29,7 +30,7 @@ class Offsets(NamedTuple):
     vector: int  # [units, 128] in FP8, swizzled
     vector_scales: int
     board: int  # an entry for each unit of the strip in hand
-    rows: int  # the down kernel's result and bias, for each math thread
+    rows: int  # the down kernel's result and bias for each math thread, or the posted ids
     notes: int
     end: int
 

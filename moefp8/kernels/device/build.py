@@ -15,6 +15,7 @@ from moefp8.kernels.config.spec import (
     CombineSpec,
     CountSpec,
     GemmSpec,
+    ProjectSpec,
     QuantizeSpec,
     RouteSpec,
     Spec,
@@ -23,9 +24,9 @@ from moefp8.kernels.config.spec import (
 from moefp8.kernels.device.gemm import blackwell_kernel, kernel
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.moe import activate, combine, normed_combine, quantize, route, sort
+from moefp8.kernels.device.projection import kernel as projection
 from moefp8.kernels.device.strips import kernel as strip_kernel
 
-_PRODUCT = arguments.Problem, *[arguments.Matrix] * 3
 _ACTIVATION = arguments.Curve, arguments.Vectors
 _SUM = arguments.Combine, arguments.Finish, *[arguments.Vectors] * 2
 _TRACED = {int: Int32, arguments.Long: Int64, float: Float32}
@@ -33,15 +34,19 @@ _TRACED = {int: Int32, arguments.Long: Int64, float: Float32}
 
 def _launcher(spec: Spec) -> tuple[Any, ...]:
     """The function that launches a kernel, and then the records that it takes."""
+    b = arguments.Weights if getattr(spec, "expands", False) else arguments.Matrix
+    product = arguments.Problem, arguments.Matrix, b, arguments.Matrix
     match spec:
         case BlackwellSpec():
-            return blackwell_kernel.launch, *_PRODUCT
+            return blackwell_kernel.launch, *product
         case GemmSpec(activates=True):
-            return kernel.launch_activating, *_PRODUCT, *_ACTIVATION
+            return kernel.launch_activating, *product, *_ACTIVATION
         case GemmSpec():
-            return kernel.launch, *_PRODUCT
+            return kernel.launch, *product
         case StripSpec():
-            return strip_kernel.launch, arguments.Strips, arguments.Matrix, *_ACTIVATION
+            return strip_kernel.launch, arguments.Strips, b, arguments.Routing, *_ACTIVATION
+        case ProjectSpec():
+            return projection.launch, arguments.Projection, arguments.Curve, *[arguments.Linear] * 4
         case QuantizeSpec():
             return quantize.launch, arguments.Rows, arguments.Sort, arguments.Routing
         case ActivateSpec():

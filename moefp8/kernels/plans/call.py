@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from moefp8.kernels.config.arguments import Matrix, Routing
+from moefp8.kernels.config.arguments import Matrix, Routing, Weights
 from moefp8.kernels.extras import Extras
 
 
@@ -25,9 +25,10 @@ class Addresses(NamedTuple):
     id_bytes: int
     gates: int
     gate_type: torch.dtype
-    gate_up: Matrix
-    down: Matrix
+    gate_up: Matrix | Weights
+    down: Matrix | Weights
     scratch: int
     out: int
     routing: Routing
     extras: Extras
+    added: tuple[int, int] = (0, 0)  # and its stride. Only a plan that `adds` is given one

@@ -9,7 +9,7 @@ while the one before it is still running, and waits on the device for what it ne
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div, round_up
 from moefp8.kernels.config.arguments import (
@@ -33,6 +33,7 @@ from moefp8.kernels.config.spec import (
     QuantizeSpec,
     Spec,
 )
+from moefp8.kernels.config.staging import OPERAND_BYTES
 from moefp8.kernels.plans.call import Addresses, Sizes
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning.form import Form
@@ -50,10 +51,10 @@ class Scratch(NamedTuple):
     table: int
     source: int
     position: int
-    x: int  # FP8 tokens
+    x: int  # tokens, as an operand
     x_scales: int  # row-major: a gathered row's scales share cache lines
     gate_up: int  # float32, only where the activation has a kernel of its own
-    h: int  # FP8 activations, sorted by expert
+    h: int  # activations, sorted by expert
     h_scales: int  # column-major
     y: int  # BF16 expert outputs, sorted by expert
 
@@ -61,6 +62,8 @@ class Scratch(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class GroupedPlan:
     """All that a call needs and that does not depend on addresses."""
+
+    adds: ClassVar[bool] = False
 
     sizes: Sizes
     form: Form
@@ -79,33 +82,34 @@ class GroupedPlan:
         yield _weighted_sum(self, call, at)
 
 
-def _scratch(sizes: Sizes, slices: int, lines: int, fused: bool) -> Scratch:
+def _scratch(sizes: Sizes, slices: int, lines: int, operand: str, activates: bool) -> Scratch:
     tokens, top_k, experts, hidden, inter = sizes
-    slots = tokens * top_k
+    slots, size = tokens * top_k, OPERAND_BYTES[operand]
+    scale = 4 * (operand == "fp8")
     return Scratch(
         counters=lines * LINE,
         ends=4 * experts,
         table=4 * experts * slices,
         source=4 * slots,
         position=4 * slots,
-        x=tokens * blocks(hidden) * SCALE_BLOCK,
-        x_scales=4 * tokens * blocks(hidden),
-        gate_up=0 if fused else 8 * slots * inter,
-        h=slots * blocks(inter) * SCALE_BLOCK,
-        h_scales=4 * slots * blocks(inter),
+        x=tokens * blocks(hidden) * SCALE_BLOCK * size,
+        x_scales=scale * tokens * blocks(hidden),
+        gate_up=0 if activates else 8 * slots * inter,
+        h=slots * blocks(inter) * SCALE_BLOCK * size,
+        h_scales=scale * slots * blocks(inter),
         y=2 * slots * round_up(hidden, VECTOR),
     )
 
 
-def bytes_per_token(sizes: Sizes) -> int:
-    return sum(_scratch(sizes._replace(tokens=1, experts=0), 0, 0, fused=True))
+def bytes_per_token(sizes: Sizes, operand: str) -> int:
+    return sum(_scratch(sizes._replace(tokens=1, experts=0), 0, 0, operand, activates=True))
 
 
 def plan(sizes: Sizes, form: Form, dtype: Float, first: Choice, second: Choice) -> GroupedPlan:
     slots = sizes.tokens * sizes.top_k
     slices = 1 if slots <= 2 * SLICE else min(MAX_SLICES, ceil_div(slots, SLICE))
     band = second.band or round_up(sizes.hidden, LINE // 2)
-    parts = _scratch(sizes, slices, _lines(sizes, band), first.spec.activates)
+    parts = _scratch(sizes, slices, _lines(sizes, band), form.operand, first.spec.activates)
     *offsets, total = itertools.accumulate((round_up(size, 256) for size in parts), initial=0)
     return GroupedPlan(sizes, form, dtype, first, second, slices, band, Scratch(*offsets), total)
 
@@ -119,7 +123,7 @@ def _products(plan: GroupedPlan, call: Addresses, at: Scratch) -> Iterator[tuple
     """From the tokens to each expert's rows."""
     tokens, top_k, experts, hidden, inter = plan.sizes
     slots, form, extras = tokens * top_k, plan.form, call.extras
-    x_row, h_row = blocks(hidden) * SCALE_BLOCK, blocks(inter) * SCALE_BLOCK
+    x_row, h_row = (blocks(k) * SCALE_BLOCK * OPERAND_BYTES[form.operand] for k in (hidden, inter))
     y_row = 2 * round_up(hidden, VECTOR)
     x = Matrix(at.x, x_row, x_row, at.x_scales, 0, 4 * blocks(hidden), 4)
     h = Matrix(at.h, h_row, h_row, at.h_scales, 0, 4, 4 * slots)
@@ -163,7 +167,9 @@ def _products(plan: GroupedPlan, call: Addresses, at: Scratch) -> Iterator[tuple
         yield CountSpec(), (order,)
 
     rows = Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales, form.expands)
-    quantize = QuantizeSpec(plan.dtype, "route and sort" if call.routing.tokens else "sort")
+    quantize = QuantizeSpec(
+        plan.dtype, "route and sort" if call.routing.tokens else "sort", form.operand
+    )
     yield quantize, (rows, order, call.routing)
 
     first, activation = plan.first, (extras.curve, extras.gate_up_bias)

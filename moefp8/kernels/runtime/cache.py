@@ -20,7 +20,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from moefp8.kernels.config.spec import GemmSpec, Spec
+from moefp8.kernels.config.spec import GemmSpec, ProjectSpec, Spec
 from moefp8.kernels.runtime import toolchain
 from moefp8.kernels.runtime.support import ARCH, LOOPS, check_arch
 from moefp8.kernels.runtime.toolchain import Compiler
@@ -203,6 +203,8 @@ def precompile(
     if shutil.which("cc") is None:
         raise RuntimeError("filling the kernel cache needs a linker, and `cc` is not on the PATH")
     distinct = list(dict.fromkeys(specs))
+    if "hopper" not in LOOPS[arch]:  # `router_specs()` lists it for any GPU
+        distinct = [spec for spec in distinct if not isinstance(spec, ProjectSpec)]
     for spec in distinct:
         if isinstance(spec, GemmSpec) and spec.loop not in LOOPS[arch]:
             loops = " or ".join(map(repr, LOOPS[arch]))

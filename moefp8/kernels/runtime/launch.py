@@ -11,8 +11,9 @@ from torch import Tensor
 
 from moefp8.core.formats import Weight
 from moefp8.kernels.config import arguments
-from moefp8.kernels.config.arguments import Matrix
+from moefp8.kernels.config.arguments import Matrix, Weights
 from moefp8.kernels.config.spec import Float, Spec
+from moefp8.kernels.config.staging import OWN
 from moefp8.kernels.runtime import cache, memory, support, toolchain
 from moefp8.kernels.runtime.cache import Kernel
 
@@ -29,7 +30,7 @@ FLOAT_CODES = {
 MAX_INDEX = 2**31 - 2**16  # kernels count rows, tiles and threads in 32 bits
 MOST_WEIGHTS = 4096
 _multiprocessor_limit: int | None = None
-_weight_matrices: dict[tuple, Matrix] = {}
+_weight_matrices: dict[tuple, Any] = {}
 
 
 class _Thread(threading.local):
@@ -101,17 +102,40 @@ def matrix(data: Tensor, scale: Tensor | None = None) -> Matrix:
     )
 
 
-def weight_matrix(weight: Weight) -> tuple[Matrix, Weight]:
-    """`matrix` of the weight, or of the addressable copy that comes back with it.
+def coded(weight: Weight) -> Weights:
+    """Describe an addressable weight for a kernel that expands it."""
+    own = weight.format
+    data, scale, *more = own.tensors(weight)
+    record = Weights(*matrix(data, scale))._replace(
+        shift=max(0, (own.group // OWN).bit_length() - 1),
+        scale_type=FLOAT_CODES.get(scale.dtype, 0),
+    )
+    for t in more:
+        outer, inner = (t.stride(axis) * t.element_size() for axis in (0, -1))
+        record = record._replace(more=t.data_ptr(), more_group_stride=outer, more_stride=inner)
+    return record
+
+
+def weight_matrix(weight: Weight, expands: bool = False) -> tuple[Any, Weight]:
+    """`matrix` or `coded` of the weight, or of the addressable copy that comes back with it.
 
     Decoding has time only for a look-up.
     """
-    data, scale = weight
-    key = data.data_ptr(), data.stride(), scale.data_ptr(), scale.stride(), type(weight)
+    data, scale, *more = weight
+    key: tuple = (
+        data.data_ptr(),
+        data.stride(),
+        scale.data_ptr(),
+        scale.stride(),
+        type(weight),
+        expands,
+    )
+    if more:
+        key += weight.format.name, *((t.data_ptr(), t.stride()) for t in more if t is not None)
     if found := _weight_matrices.get(key):
         return found, weight
     kept = memory.addressable_weight(weight)
-    found = matrix(*kept)
+    found = coded(kept) if expands else matrix(kept.data, kept.scale)
     if kept is weight:
         if len(_weight_matrices) >= MOST_WEIGHTS:
             _weight_matrices.clear()

@@ -19,10 +19,11 @@ from moefp8.kernels.config.spec import (
     Finishes,
     Float,
     Loop,
+    Operand,
+    ProjectSpec,
     QuantizeSpec,
     RouteSpec,
     Spec,
-    StripSpec,
 )
 from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.runtime.launch import FLOAT_NAMES
@@ -37,17 +38,18 @@ def _plain_gemms(out: Float, loop: Loop) -> list[Spec]:
 
 def form_specs(form: Form, inter: int, dtype: torch.dtype, loop: Loop) -> list[Spec]:
     name = FLOAT_NAMES[dtype]
-    specs: list[Spec] = [CountSpec(), QuantizeSpec(name, "sort"), CombineSpec(name, form.finish)]
+    specs: list[Spec] = [CountSpec(), CombineSpec(name, form.finish)]
     if form.expands and loop == "hopper":
         specs += expanding_choice.variants(form, form.epilogue, True)
         specs += expanding_choice.variants(form, BF16, False)
     else:  # other loops get the weights in FP8
-        form = form._replace(weights="fp8")
+        form = Form(form.epilogue, form.finish)
         specs += heuristics.candidates(form.epilogue, True, loop) + _plain_gemms("bfloat16", loop)
+    specs.append(QuantizeSpec(name, "sort", form.operand))
     if loop == "hopper" and not form.expands and form.finish != "norm":
         specs += band_choice.TILES
-    if strip_choice.takes(form, loop):
-        specs += [StripSpec(name, form.epilogue.activation), StripSpec(name)]
+    if strip_choice.takes(form, loop, name):
+        specs += strip_choice.specs(form, name)
     if (slim := heuristics.slim_tiles(inter, loop, form)) and form.epilogue.activation:
         specs += [*slim, ActivateSpec(form.epilogue.activation)]
     return specs
@@ -99,17 +101,20 @@ def linear_specs(dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
     return [QuantizeSpec(FLOAT_NAMES[dtype]), *_plain_gemms(FLOAT_NAMES[dtype], loop)]
 
 
-def router_specs() -> list[Spec]:
-    """For `route`, `Router` and `FP8MoE`."""
-    return [RouteSpec(), *(QuantizeSpec(name, "route and sort") for name in FLOAT_NAMES.values())]
+def router_specs(loop: Loop = "hopper") -> list[Spec]:
+    """For `route`, `Router`, `FP8MoE` and the products of a decoding step."""
+    kinds = itertools.product(FLOAT_NAMES.values(), get_args(Operand))
+    specs: list[Spec] = [QuantizeSpec(name, "route and sort", operand) for name, operand in kinds]
+    products = [ProjectSpec("bfloat16"), ProjectSpec("float16")] * (loop == "hopper")
+    return [RouteSpec(), *specs, *products]
 
 
 def all_specs(loop: Loop = "hopper") -> list[Spec]:
-    specs = router_specs()
+    specs = router_specs(loop)
     for epilogue in ACTIVATIONS:
         specs += heuristics.masked_candidates(Form(epilogue), loop)
     for dtype in FLOAT_NAMES:
         specs += linear_specs(dtype, loop)
-        for form in itertools.product(ACTIVATIONS, get_args(Finishes), STAGINGS):
+        for form in itertools.product(ACTIVATIONS, get_args(Finishes), STAGINGS, get_args(Operand)):
             specs += form_specs(Form(*form), SCALE_BLOCK, dtype, loop)
     return list(dict.fromkeys(specs))

@@ -1,5 +1,7 @@
 """Choosing among the kernels that expand their weights in registers."""
 
+from dataclasses import replace
+
 from moefp8.core.constants import SCALE_BLOCK, ceil_div
 from moefp8.kernels.config.spec import MMA_ROWS, UNGATED, WIDE, Epilogue, GemmSpec
 from moefp8.kernels.tuning.costs import Shape
@@ -7,15 +9,16 @@ from moefp8.kernels.tuning.form import Form
 
 TOKEN_TILES = (8, 16, 32, 64, WIDE)
 TILE_ROWS = 24  # what a tile costs beyond its weights, in rows of them
+FEWEST_STAGES = 4
 
 
-def spec(
-    form: Form, tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool = False
-) -> GemmSpec:
+def spec(form: Form, tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool) -> GemmSpec:
+    """The deepest stage of which there is room for enough."""
     depth = max(256 // tile_n, 1 if tile_m == WIDE else 2)
-    return GemmSpec(
-        tile_m, tile_n, "none", epilogue, gather, depth, 12, False, form.weights, form.operand
-    )
+    own = GemmSpec(tile_m, tile_n, "none", epilogue, gather, depth, 12, False, *form[2:])
+    while own.stages < FEWEST_STAGES and own.depth > 1:
+        own = replace(own, depth=own.depth // 2)
+    return own
 
 
 def variants(form: Form, epilogue: Epilogue, gather: bool) -> list[GemmSpec]:

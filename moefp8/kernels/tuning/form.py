@@ -1,7 +1,7 @@
 """What decides a layer's kernels, apart from its sizes."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moefp8.core.activation import Activation
 from moefp8.core.experts import Experts
@@ -32,13 +32,17 @@ _SWIGLU = Activation()
 def form_of(layer: Experts) -> Form:
     """For a fusable activation."""
     finish: Finishes = "norm" if layer.norm else "nothing" if layer.down_bias is None else "bias"
-    return _form(layer.activation, layer.gate_up_bias is not None, finish, layer.format.name)
+    return _form(
+        layer.activation, layer.gate_up_bias is not None, finish, layer.format.name, layer.precision
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _form(activation: Activation | None, biased: bool, finish: Finishes, stored: str) -> Form:
+def _form(
+    activation: Activation | None, biased: bool, finish: Finishes, stored: str, operand: Any
+) -> Form:
     activation = activation or _SWIGLU
     epilogue = (
         SWIGLU if activation == _SWIGLU and not biased else GATED if activation.gated else UNGATED
     )
-    return Form(epilogue, finish, FORMATS[stored].family)
+    return Form(epilogue, finish, FORMATS[stored].family, operand)

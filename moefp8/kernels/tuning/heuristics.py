@@ -71,6 +71,8 @@ WITNESS = portable(64, 128, FLOAT32)  # to which a Blackwell kernel is held at i
 
 def slim_tiles(inter: int, loop: Loop = "hopper", form: Form = PLAIN) -> list[GemmSpec]:
     """For a gate/up GEMM whose activating tiles would be too few to fill the card."""
+    if form.operand == "bf16":  # only FP8's activation has a kernel of its own
+        return []
     if form.expands:
         return [s for s in expanding_choice.variants(form, FLOAT32, gather=True) if s.tile_n == 64]
     if inter % SCALE_BLOCK:  # then gate and up are not one matrix with one grid of scales

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from moefp8.core.constants import blocks, ceil_div
-from moefp8.kernels.config import strips
-from moefp8.kernels.config.spec import SHARED_BYTES, UNGATED, Loop
+from moefp8.kernels.config import pieces, strips
+from moefp8.kernels.config.spec import SHARED_BYTES, Float, Loop, StripSpec
+from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.tuning.form import Form
 
 MOST_TOKENS = 4
@@ -13,6 +14,7 @@ REPEATED = 5e6  # bytes of weights that may be read twice, for the time that few
 RESIDENT = 16e6  # bytes of down weights that the stages of all blocks hold, nearly
 AHEAD = 2e6  # bytes of those to prefetch, or twice that for one token's longer vector
 ALONE = 10  # stages of a kernel that does not share its multiprocessor with the other
+SHORT = 10  # stages of two rings together
 TOGETHER = SHARED_BYTES - 1024  # for both kernels, since each block costs a kilobyte more
 
 
@@ -21,31 +23,78 @@ class StripChoice(NamedTuple):
     stages: tuple[int, int]
     lead: int  # stages that gate/up has left to load when down may start
     prefetch: int  # bytes of each expert's down weights, for each block of gate/up
+    slots: tuple[int, int] = (strips.UNITS, strips.UNITS)  # of a stage, where weights are expanded
 
 
-def takes(form: Form, loop: Loop) -> bool:
-    return loop == "hopper" and not form.expands and form.finish != "norm"
+def takes(form: Form, loop: Loop, dtype: Float = "bfloat16") -> bool:
+    """To keep them few, the kernels that expand weights take only BF16 tokens."""
+    return loop == "hopper" and form.finish != "norm" and (dtype == "bfloat16" or not form.expands)
+
+
+def specs(form: Form, dtype: Float) -> list[StripSpec]:
+    kinds = form.epilogue.activation, None
+    return [StripSpec(dtype, kind, form.weights, form.operand) for kind in kinds]
+
+
+def shared_bytes(
+    choice: StripChoice, both: list[StripSpec], top_k: int, hidden: int, inter: int
+) -> list[int]:
+    def size(spec: StripSpec, grid: int, stages: int, slots: int) -> int:
+        n, k = (hidden, inter) if spec.down else (inter, hidden)
+        if spec.expands:
+            return pieces.shared_bytes(spec, stages, slots, n, k, top_k, grid)
+        return strips.offsets(stages, blocks(k) * (top_k if spec.down else 1)).end
+
+    return list(map(size, both, choice.blocks, choice.stages, choice.slots))
 
 
 def choose(
-    tokens: int, top_k: int, experts: int, hidden: int, inter: int, sms: int, loop: Loop, form: Form
+    tokens: int,
+    top_k: int,
+    experts: int,
+    hidden: int,
+    inter: int,
+    sms: int,
+    loop: Loop,
+    form: Form,
+    dtype: Float = "bfloat16",
 ) -> StripChoice | None:
     """Each token reads its own experts, so an expert that two have chosen is read twice."""
-    units = blocks(hidden), top_k * blocks(inter)
-    pairs = tokens * (tokens - 1) // 2
-    repeated = pairs * top_k**2 / experts * 3 * hidden * inter
-    fits = top_k <= strips.MAX_TOP_K and max(units) <= MOST_UNITS and tokens <= sms
-    if not (takes(form, loop) and fits) or tokens > MOST_TOKENS or repeated > REPEATED:
+    size, pairs = STAGINGS[form.weights].bits / 8, tokens * (tokens - 1) // 2
+    repeated = pairs * top_k**2 / experts * 3 * hidden * inter * size
+    fits = top_k <= strips.MAX_TOP_K and max(blocks(hidden), top_k * blocks(inter)) <= MOST_UNITS
+    if (
+        not (takes(form, loop, dtype) and fits)
+        or tokens > min(sms, MOST_TOKENS)
+        or repeated > REPEATED
+    ):
         return None
-    height = strips.ROWS if form.epilogue == UNGATED else strips.ROWS // 2
+    both, matrix = specs(form, dtype), hidden * inter * size
+    height = strips.ROWS // (1 + (both[0].gated and not form.expands))
     counts = top_k * ceil_div(inter, height), ceil_div(hidden, strips.ROWS)
     # As few blocks as take the same number of rounds, so that they end together.
-    first, second = (ceil_div(count, ceil_div(count, sms // tokens)) for count in counts)
-    resident = tokens * top_k * hidden * inter <= RESIDENT
+    rounds = [ceil_div(count, sms // tokens) for count in counts]
+    first, second = map(ceil_div, counts, rounds)
+    resident = tokens * top_k * matrix <= RESIDENT
     stages, lead = ([6, 6], 2) if resident else ([4, 8], 4)
-    ahead = min(AHEAD * (1 if resident or tokens > 1 else 2) / (tokens * top_k), hidden * inter)
-    while sum(strips.offsets(*both).end for both in zip(stages, units, strict=True)) > TOGETHER:
+    ahead = min(AHEAD * (1 if resident or tokens > 1 else 2) / (tokens * top_k), matrix)
+    slots = [strips.UNITS] * 2
+    if form.expands:  # a block of few pieces has narrower stages, and more of them
+        held = (n * pieces.per_strip(spec, top_k) for n, spec in zip(rounds, both, strict=True))
+        slots = [next(size for size in (2, 4, 8) if size >= min(count, 8)) for count in held]
+
+    def with_stages(counts: list[int]) -> StripChoice:
+        own = [count * strips.UNITS // size for count, size in zip(counts, slots, strict=True)]
+        ending = lead * strips.UNITS // slots[0], int(ahead / first) & -16
+        return StripChoice((first, second), (own[0], own[1]), *ending, (slots[0], slots[1]))
+
+    def sizes() -> list[int]:
+        return shared_bytes(with_stages(stages), both, top_k, hidden, inter)
+
+    while sum(sizes()) > TOGETHER and min(stages) > 1:
         stages[stages[1] > stages[0]] -= 1
-    if sum(stages) <= ALONE:  # two such short rings are slower than one kernel after the other
+    if sum(stages) <= SHORT - 2 * form.expands:  # slower than one kernel after the other
         stages = [ALONE, ALONE]
-    return StripChoice((first, second), (stages[0], stages[1]), lead, int(ahead / first) & -16)
+        while max(sizes()) > SHARED_BYTES and stages[0] > 1:
+            stages = [stages[0] - 1] * 2
+    return with_stages(stages) if min(stages) > 1 else None

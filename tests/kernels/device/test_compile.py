@@ -46,7 +46,7 @@ def spills(code):
 
 def is_serialised(code):
     """Only the last WGMMA of each batch, of four or more, should set a barrier to wait on."""
-    products = re.findall(r"QGMMA.*", code)
+    products = re.findall(r"[QH]GMMA.*", code)
     assert products
     return 4 * sum("gsb0" in line for line in products) > len(products)
 

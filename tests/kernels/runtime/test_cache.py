@@ -20,7 +20,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from moefp8 import kernels
-from moefp8.kernels.config.spec import ACTIVATIONS, CombineSpec, CountSpec, GemmSpec, StripSpec
+from moefp8.kernels.config.spec import ACTIVATIONS, CombineSpec, CountSpec, GemmSpec
 from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.runtime import cache, toolchain
 from moefp8.kernels.runtime.toolchain import Compiler
@@ -139,7 +139,8 @@ def test_editing_any_file_that_a_kernel_is_built_from_changes_the_key(tmp_path):
 import json, pathlib, grimp
 
 def key_changes(module):
-    file, before = pathlib.Path(module.replace(".", "/") + ".py"), cache.entry_path(CountSpec())
+    path, before = pathlib.Path(module.replace(".", "/")), cache.entry_path(CountSpec())
+    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     file.write_text(file.read_text() + "EDITED = True\\n")
     cache._source_digest.cache_clear()
     return cache.entry_path(CountSpec()) != before
@@ -232,18 +233,22 @@ def test_precompile_refuses_a_loop_that_the_architecture_lacks():
     sms=st.sampled_from([24, 78, 114, 132, 170]),
     loop=st.sampled_from(["hopper", "portable", "blackwell"]),
     form=st.builds(
-        Form, st.sampled_from(ACTIVATIONS), st.just("nothing"), st.sampled_from([*STAGINGS])
+        Form,
+        st.sampled_from(ACTIVATIONS),
+        st.just("nothing"),
+        st.sampled_from([*STAGINGS]),
+        st.sampled_from(["fp8", "bf16"]),
     ),
 )
 def test_no_token_count_needs_a_kernel_that_precompile_left_out(
     tokens, top_k, experts, hidden, inter, sms, loop, form
 ):
-    form = form if loop == "hopper" else form._replace(weights="fp8")
+    form = form if loop == "hopper" else Form(form.epilogue)
     listed = catalogue.form_specs(form, inter, torch.bfloat16, loop)
     for choice in heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms, loop, form):
         assert choice.spec in listed and choice.blocks % choice.spec.cluster == 0
     if strip_choice.choose(tokens, top_k, experts, hidden, inter, sms, loop, form):
-        assert {StripSpec("bfloat16", form.epilogue.activation), StripSpec("bfloat16")} <= {*listed}
+        assert {*strip_choice.specs(form, "bfloat16")} <= {*listed}
     shape = Shape(experts, tokens, tokens, inter, hidden)
     for choose in (heuristics.choose, heuristics.choose_labelled):
         assert choose(shape, "float16", sms, loop=loop).spec in kernels.linear_specs(

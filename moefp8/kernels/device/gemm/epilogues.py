@@ -121,7 +121,7 @@ def _experts_own(spec: GemmSpec, out: Output, tile: Tile) -> Output:
     return out._replace(matrix=whole._replace(address=address, scales=scales))
 
 
-def _has_bias(spec: GemmSpec) -> bool:
+def has_bias(spec: GemmSpec) -> bool:
     """Whether it may have one."""
     return spec.epilogue.activation in ("gated", "ungated")
 
@@ -129,12 +129,12 @@ def _has_bias(spec: GemmSpec) -> bool:
 def _lane(spec: GemmSpec) -> Int32:
     """Beside a bias, there are no registers to keep a wide tile's addresses from tile to tile."""
     lane = cute.arch.lane_idx()
-    return ptx.pinned(lane) if _has_bias(spec) and spec.tile_m == WIDE else lane
+    return ptx.pinned(lane) if has_bias(spec) and spec.tile_m == WIDE else lane
 
 
 def prefetch_bias(spec: GemmSpec, out: Output, tile: Tile) -> None:
     """At a tile's start, so that its end does not wait for memory."""
-    if _has_bias(spec):
+    if has_bias(spec):
         lane, bias = _lane(spec), out.bias
         column = tile.column + lane % 4 * WARP
         index = column + lane // 4 * out.n
@@ -145,7 +145,7 @@ def prefetch_bias(spec: GemmSpec, out: Output, tile: Tile) -> None:
         )
 
 
-def _bias(out: Output, tile: Tile, half: int, column: Int32) -> Float32:
+def bias_of(out: Output, tile: Tile, half: int, column: Int32) -> Float32:
     """Of gate or up, at a column of the tile."""
     row, column = out.bias.address + tile.expert * out.bias.stride, tile.column + column
     return numerics.load_float(row, half * out.n + column, out.bias.type, column < out.n)
@@ -157,7 +157,7 @@ def _activated(
 ) -> list[Float32]:
     """From a thread's gate and up values, or its up values alone."""
     registers = [activation.in_registers(values) for values in parts]
-    if cutlass.const_expr(_has_bias(spec)):  # noqa: SIM102
+    if cutlass.const_expr(has_bias(spec)):  # noqa: SIM102
         if out.bias.address != 0:
             _add_bias(spec, out, tile, part, registers)
     values = [activation.values_of(tensor) for tensor in registers]
@@ -168,7 +168,7 @@ def _add_bias(spec: GemmSpec, out: Output, tile: Tile, part: Part, registers: li
     lane = _lane(spec)
     if spec.swapped:
         for half, values in enumerate(registers):
-            own = [_bias(out, tile, half, part.warp * 16 + lane // 4 + 8 * r) for r in range(2)]
+            own = [bias_of(out, tile, half, part.warp * 16 + lane // 4 + 8 * r) for r in range(2)]
             for i in range(cute.size(values)):
                 values[i] = numerics.plus(values[i], own[i // 2 % 2])
         return
@@ -177,7 +177,7 @@ def _add_bias(spec: GemmSpec, out: Output, tile: Tile, part: Part, registers: li
     places = [
         (half, c + lane) for half in range(len(registers)) for c in range(0, SCALE_BLOCK, WARP)
     ]
-    loaded = [_bias(out, tile, *place) for place in places]
+    loaded = [bias_of(out, tile, *place) for place in places]
     for (half, column), value in zip(places, loaded, strict=True):
         ptx.store(slab + (half * SCALE_BLOCK + column) * 4, value)
     cute.arch.sync_warp()
@@ -234,7 +234,7 @@ def wide_activation(
     cute.arch.sync_warp()
 
 
-def _own_tokens(part: Part, tokens: int) -> list[tuple[int, Int32]]:
+def own_tokens(part: Part, tokens: int) -> list[tuple[int, Int32]]:
     """For each token that a thread has of a swapped tile: its first value, and its row."""
     first = part.row + cute.arch.lane_idx() % 4 * 2
     return [(4 * j + i, 8 * j + i + first) for j in range(tokens // 8) for i in range(2)]
@@ -285,7 +285,7 @@ def swapped_activation(
     out = _experts_own(spec, out, tile)
     tokens = 2 * half
     board = pipeline.buffers(spec).board
-    for i, row in _own_tokens(part, tokens):
+    for i, row in own_tokens(part, tokens):
         magnitude = across_lanes(largest_magnitude([h[i], h[i + 2]]), larger, 4, 8, 16)
         ptx.store(board + (row * MATH_WARPS + warp) * 4, magnitude, where=lane < 4)
     _sync_math_warps()
@@ -302,7 +302,7 @@ def swapped_activation(
         writes = (row < tile.rows) & (warp == 0) & (lane < tokens)
         ptx.store(_scale_address(out, tile, row), scale, where=writes)
         inverses.append(inverse)
-    for i, row in _own_tokens(part, tokens):
+    for i, row in own_tokens(part, tokens):
         inverse = cute.arch.shuffle_sync(inverses[2 * i // WARP], (row - part.row) & (WARP - 1))
         pair, real = numerics.to_fp8(h[i], h[i + 2], inverse), row < tile.rows
         address = ptx.offset(start, tile.row + row, Int32(out.matrix.row_stride))

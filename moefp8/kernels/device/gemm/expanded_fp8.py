@@ -9,11 +9,11 @@ from typing import Any
 
 from cutlass import Constexpr, Float32, Int32, cute
 
-from moefp8.kernels.config.spec import BOX_ROWS, MMA_ROWS, GemmSpec
+from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import pipeline
-from moefp8.kernels.device.gemm.epilogues import Part
-from moefp8.kernels.device.gemm.pipeline import Stage
+from moefp8.kernels.device.gemm.epilogues import Output, Part
+from moefp8.kernels.device.gemm.pipeline import Stage, Tile
 from moefp8.kernels.device.isa import mma, ptx
 from moefp8.kernels.device.isa import tops as running
 from moefp8.kernels.device.isa.numerics import fma, times
@@ -21,30 +21,19 @@ from moefp8.kernels.device.isa.numerics import fma, times
 IN_FLIGHT = 64  # tokens, over all the products that are started before the first is waited for
 
 
-def _scales(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int) -> list:
-    """Of the thread's two rows."""
-    lane, box = cute.arch.lane_idx(), min(spec.tile_n, BOX_ROWS)
-    first = part.first_pass * MMA_ROWS
-
-    def entry(further: int, index: int) -> Int32:
-        size, entries = spec.staging.planes[index]
-        own = pipeline.plane(spec, stage, index) + first // box * box * entries * spec.depth * size
-        own = own + lane % 4 * box * size + first % box * size + part.warp % 4 * 16 * size
-        own = own + lane // 4 * size + (d * entries * box + p * MMA_ROWS) * size
-        return ptx.load_low(own + further * size, 8 * size)
-
-    return [formats.module_of(spec.weights).scales(functools.partial(entry, r)) for r in (0, 8)]
+def _row(part: Part, p: int) -> Int32:
+    """The first of this thread's two rows in a stage. The other is 8 further."""
+    return (part.first_pass + p) * MMA_ROWS + part.warp % 4 * 16 + cute.arch.lane_idx() // 4
 
 
-def _exponents(spec: GemmSpec, scales: list) -> Int32:
-    upper, lower = map(formats.module_of(spec.weights).exponent, scales)
-    return upper | lower << 16
+def _scales(spec: GemmSpec, b: Any, stage: Stage, part: Part, d: int, p: int) -> Any:
+    def entry(index: int, j: int = 0) -> Int32:
+        size, where = spec.staging.planes[index].size, formats.has_plane(spec, b, index)
+        own = pipeline.entry(spec, b, stage, index, _row(part, 0), d, j) + p * MMA_ROWS * size
+        upper, lower = (ptx.load_low(own + r * size, 8 * size, where) for r in (0, 8))
+        return upper | lower << 16
 
-
-def _factors(spec: GemmSpec, tops: Int32, scales: list) -> list:
-    own, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
-    below = running.below(tops, _exponents(spec, scales))
-    return [own.fp8_factors(tables, *row) for row in zip(below, scales, strict=True)]
+    return formats.module_of(spec.weights).scales(entry, b)
 
 
 def _operand(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int, found: list) -> list[Int32]:
@@ -52,44 +41,56 @@ def _operand(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int, found: li
     own = stage.weights + row * spec.weight_row_bytes + cute.arch.lane_idx() * 16
     own += (d * spec.tile_n + p * MMA_ROWS) * spec.weight_row_bytes
     rows = [ptx.load(own + r * 8 * spec.weight_row_bytes, count=4) for r in range(2)]
-    words = []
-    for codes in zip(*rows, strict=True):
-        upper, lower = map(formats.module_of(spec.weights).as_fp8, codes, found)
-        words += [upper[0], lower[0], upper[1], lower[1]]
-    return words
+    return formats.operand(spec, rows, found)
 
 
 def first_tops(spec: GemmSpec) -> Any:
-    """For each pass of a new tile."""
+    """For each pass of a new tile, or None if its sums have no running units."""
+    if not spec.expands or spec.operand != "fp8" or formats.module_of(spec.weights).TOP is None:
+        return None
     tops = cute.make_rmem_tensor(spec.passes, Int32)
-    tops.fill(running.first(formats.module_of(spec.weights).UNIT))
+    tops.fill(running.first(formats.module_of(spec.weights).TOP))
     return tops
 
 
+def units(spec: GemmSpec, b: Any, out: Output, tile: Tile, part: Part) -> list[list[Any]]:
+    """For each pass and row, where the format has a factor for each."""
+
+    def unit(p: int, further: int) -> Any:
+        within = part.warp * 16 + cute.arch.lane_idx() // 4 if spec.gated else _row(part, p)
+        row = tile.column + within + further
+        return formats.unit(spec, b, tile.expert, p * spec.gated * out.n + row, row < out.n)
+
+    return [[unit(p, further) for further in (0, 8)] for p in range(spec.passes)]
+
+
 def step(
-    spec: GemmSpec, sums: Any, tops: Any, part: Part, stage: Stage, phase: Int32, width: int
+    spec: GemmSpec, b: Any, sums: Any, tops: Any, part: Part, stage: Stage, phase: Int32, width: int
 ) -> None:
     """For the first `width` tokens."""
     work = [(d, p) for d in range(spec.depth) for p in range(spec.passes)]
     tokens, batch = mma.descriptor(stage.tokens), max(1, IN_FLIGHT // width)
+    module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
     ptx.wait(stage.full, phase)
-    scales = {unit: _scales(spec, stage, part, *unit) for unit in work}
-    exponents = {unit: _exponents(spec, scales[unit]) for unit in work}
+    scales = {unit: _scales(spec, b, stage, part, *unit) for unit in work}
     for units in (work[i : i + batch] for i in range(0, len(work), batch)):
-        # Each pass's tops before these units, and then each unit's own.
-        history = cute.make_rmem_tensor(spec.passes + len(units), Int32)
-        for i, p in enumerate([*range(spec.passes), *(p for _, p in units)]):
-            history[i] = tops[p]
-        _raise_tops(spec, sums, tops, history, units, [exponents[unit] for unit in units], width)
-        own = [history[spec.passes + j] for j in range(len(units))]
-        found = [_factors(spec, top, scales[unit]) for top, unit in zip(own, units, strict=True)]
+        own: list[Any] = [None] * len(units)
+        if tops is not None:
+            # Each pass's tops before these units, and then each unit's own.
+            history = cute.make_rmem_tensor(spec.passes + len(units), Int32)
+            for i, p in enumerate([*range(spec.passes), *(p for _, p in units)]):
+                history[i] = tops[p]
+            exponents = [module.exponents(scales[unit], b) for unit in units]
+            _raise_tops(spec, sums, tops, history, units, exponents, width)
+            own = [history[spec.passes + j] for j in range(len(units))]
+        found = [module.fp8_factors(tables, own[j], scales[u], b) for j, u in enumerate(units)]
         products: list[Float32] = []
         for (d, p), rows in zip(units, found, strict=True):
             words = _operand(spec, stage, part, d, p, rows)
             products += mma.start_product_of(words, tokens + d * spec.tile_m * 8, width)
         products = mma.finish_products(products)
         for j, (d, p) in enumerate(units):
-            if len(units) > 1:  # few sums, for which a branch would cost more than it spares
+            if tops is not None and len(units) > 1:  # few sums: a branch would cost more
                 _multiply(spec, sums, p, width, running.conversions(history[p], own[j]))
                 history[p] = own[j]
             _add(spec, sums, stage, d, p, products[j * width // 2 : (j + 1) * width // 2])
@@ -146,6 +147,4 @@ def _add(spec: GemmSpec, sums: Any, stage: Stage, d: int, p: int, product: list[
 def finish(spec: GemmSpec, sums: Any, tops: Any, width: int) -> None:
     """From each row's units to plain numbers."""
     for p in range(spec.passes):
-        _multiply(
-            spec, sums, p, width, running.units(tops[p], formats.module_of(spec.weights).UNIT)
-        )
+        _multiply(spec, sums, p, width, running.units(tops[p], formats.module_of(spec.weights).TOP))

@@ -32,7 +32,7 @@ def gemm(
     spec: Constexpr[GemmSpec],
     problem: Problem,
     a: Matrix,
-    b: Matrix,
+    b: Any,
     out: Matrix,
     curve: Any,
     bias: Any,
@@ -59,7 +59,7 @@ def portable_gemm(
     spec: Constexpr[GemmSpec],
     problem: Problem,
     a: Matrix,
-    b: Matrix,
+    b: Any,
     out: Matrix,
     curve: Any,
     bias: Any,
@@ -70,7 +70,7 @@ def portable_gemm(
 
 @cute.jit
 def _take_roles(
-    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Matrix, out: Output, maps: tuple
+    spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Any, out: Output, maps: tuple
 ) -> None:
     warp = cute.arch.warp_idx()
     math_warps = spec.math_groups * WARPGROUP // WARP
@@ -89,7 +89,7 @@ def _take_roles(
             cute.arch.setmaxregister_increase((REGISTERS - producer_registers) // 2)
         if warp == 0:
             weight_loader.prefetch_weights(spec, problem, b)
-        mainloop.multiply(spec, problem, out, warp)
+        mainloop.multiply(spec, problem, b, out, warp)
     else:
         if cutlass.const_expr(spec.tile_m == WIDE):
             cute.arch.setmaxregister_decrease(producer_registers)
@@ -127,13 +127,10 @@ def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[
     shape = [problem.k // (STEP // box[0]), problem.n, box[2], problem.experts]
     strides = [b.row_stride, b.row_stride * problem.n, b.group_stride]
     maps = [tensor_map(b.address, 1, shape, strides, box, swizzle=box[0] == ROW_BYTES)] * 4
-    for i, plane in enumerate(spec.staging.planes):
-        shape = [problem.n, box[2], problem.k // (STEP // plane.entries), problem.experts]
-        strides = [Int64(problem.n) * plane.size, b.scale_block_stride, b.scale_group_stride]
-        own = weight_loader.plane_box(spec, plane)
-        maps[2 + i] = tensor_map(
-            b.scales, plane.size, shape, strides, own, swizzle=False, promotion=128
-        )
+    planes = formats.plane_maps(
+        spec, b, [problem.k, *shape[1:]], lambda plane: weight_loader.plane_box(spec, b, plane)
+    )
+    maps[2 : 2 + len(planes)] = planes
     if not spec.gather:
         shape, strides = (
             [token_width(spec, problem), problem.m, groups],
@@ -158,7 +155,7 @@ def launch_activating(
     spec: Constexpr[GemmSpec],
     problem: Problem,
     a: Matrix,
-    b: Matrix,
+    b: Any,
     out: Matrix,
     curve: Any,
     bias: Any,

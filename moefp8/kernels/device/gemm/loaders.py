@@ -13,7 +13,7 @@ from moefp8.core.constants import ceil_div, round_up
 from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.config.protocol import LOOKAHEAD
 from moefp8.kernels.config.spec import GemmSpec
-from moefp8.kernels.config.staging import ROW_BYTES, STEP
+from moefp8.kernels.config.staging import OPERAND_BYTES, ROW_BYTES, STEP
 from moefp8.kernels.device.gemm.pipeline import Tile
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.mma import CHUNK, CHUNKS, swizzled
@@ -26,7 +26,7 @@ def steps(spec: GemmSpec, problem: Any) -> Int32:
 
 def token_width(spec: GemmSpec, problem: Any) -> Int32:
     """The bytes of a token's row. Dealt channels fill whole blocks."""
-    return round_up(problem.k, STEP) if spec.expands else problem.k
+    return round_up(problem.k, STEP) * OPERAND_BYTES[spec.operand] if spec.expands else problem.k
 
 
 def when_to_ask(count: Int32) -> Int32:

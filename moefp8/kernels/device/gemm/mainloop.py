@@ -17,7 +17,15 @@ from cutlass import Constexpr, Float32, Int32, cute
 from moefp8.kernels.config.arguments import Problem
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES
-from moefp8.kernels.device.gemm import bands, epilogues, expanded_fp8, pipeline, portable
+from moefp8.kernels.device.gemm import (
+    bands,
+    epilogues,
+    expanded_bf16,
+    expanded_fp8,
+    pair_epilogues,
+    pipeline,
+    portable,
+)
 from moefp8.kernels.device.gemm.epilogues import Output, Part
 from moefp8.kernels.device.gemm.loaders import steps
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
@@ -30,7 +38,7 @@ ROW = ROW_BYTES // 16  # one operand row, in a descriptor's units
 
 
 @cute.jit
-def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int32) -> None:
+def multiply(spec: Constexpr[GemmSpec], problem: Problem, b: Any, out: Output, warp: Int32) -> None:
     group = warp // 4
     index, phase, passed = Int32(0), Int32(0), Int32(0)
     tile = pipeline.next_tile(spec, index, phase)
@@ -38,7 +46,7 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, out: Output, warp: Int
         epilogues.prefetch_bias(spec, out, tile)
         if cutlass.const_expr(spec.swapped):
             part = _swapped_part(spec, warp)
-            index, phase = _swapped_tile(spec, problem, out, tile, part, index, phase, passed)
+            index, phase = _swapped_tile(spec, problem, b, out, tile, part, index, phase, passed)
         elif tile.rows > MMA_ROWS:
             # Each warpgroup takes 64 tokens through all the passes.
             part = Part(group * MMA_ROWS + warp % 4 * 16, Int32(0), warp)
@@ -149,6 +157,7 @@ def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, pha
 def _swapped_tile(
     spec: Constexpr[GemmSpec],
     problem: Problem,
+    b: Any,
     out: Output,
     tile: Tile,
     part: Part,
@@ -159,12 +168,13 @@ def _swapped_tile(
     """Weights take the MMA's 64 rows, in one or two passes, and tokens take its columns."""
     accumulator = cute.make_rmem_tensor(spec.passes * spec.group_tokens // 2, Float32)
     accumulator.fill(0.0)
-    run = spec.run
-    index, phase = _swapped_steps(spec, problem, accumulator, tile, part, index, phase, run)
+    run, terms = spec.run, _row_terms(spec, b, out, tile, part)
+    least = spec.widths[0]
+    index, phase = _swapped_steps(spec, problem, b, accumulator, tile, part, index, phase, least)
     bands.report(spec, problem, passed, tile)
     for first in cutlass.range_constexpr(0, spec.group_tokens, run):
         if first == 0 or tile.rows > first:
-            _finish_run(spec, problem, out, tile, part, values_of(accumulator), first, run)
+            _finish_run(spec, problem, out, tile, part, values_of(accumulator), first, terms)
     return index, phase
 
 
@@ -172,6 +182,7 @@ def _swapped_tile(
 def _swapped_steps(
     spec: Constexpr[GemmSpec],
     problem: Problem,
+    b: Any,
     accumulator: Any,
     tile: Tile,
     part: Part,
@@ -181,22 +192,33 @@ def _swapped_steps(
 ) -> tuple[Int32, Int32]:
     """With products of this many tokens, or of more if the tile has more."""
     if width == spec.group_tokens or tile.rows <= width:
-        tops = expanded_fp8.first_tops(spec) if cutlass.const_expr(spec.expands) else None
+        tops = expanded_fp8.first_tops(spec)
         for _step in cutlass.range(steps(spec, problem), unroll=1):
             stage = pipeline.stage(spec, index)
             if cutlass.const_expr(spec.loop == "portable"):
                 portable.step(spec, accumulator, part, stage, phase, tile.rows)
+            elif cutlass.const_expr(spec.operand == "bf16"):
+                expanded_bf16.step(spec, b, accumulator, part.warp, stage, phase, width)
             elif cutlass.const_expr(spec.expands):
-                expanded_fp8.step(spec, accumulator, tops, part, stage, phase, width)
+                expanded_fp8.step(spec, b, accumulator, tops, part, stage, phase, width)
             else:
                 _swapped_step(spec, accumulator, part, stage, phase, width)
             index, phase = pipeline.advance(spec, index, phase)
-        if cutlass.const_expr(spec.expands):
+        if cutlass.const_expr(tops is not None):
             expanded_fp8.finish(spec, accumulator, tops, width)
     elif cutlass.const_expr(width < spec.group_tokens):
         wider = width + spec.run
-        index, phase = _swapped_steps(spec, problem, accumulator, tile, part, index, phase, wider)
+        index, phase = _swapped_steps(
+            spec, problem, b, accumulator, tile, part, index, phase, wider
+        )
     return index, phase
+
+
+def _row_terms(spec: GemmSpec, b: Any, out: Output, tile: Tile, part: Part) -> Any:
+    """What the epilogue needs of each row, loaded ahead."""
+    if spec.operand == "bf16":
+        return pair_epilogues.row_terms(spec, b, out, tile, part.warp)
+    return expanded_fp8.units(spec, b, out, tile, part) if spec.staging.row_factors else None
 
 
 def _finish_run(
@@ -207,12 +229,18 @@ def _finish_run(
     part: Part,
     values: list,
     first: int,
-    run: int,
+    terms: Any,
 ) -> None:
-    """The epilogue, for `run` of a warpgroup's tokens."""
+    """The epilogue, for a run of a warpgroup's tokens."""
+    run = spec.run
     starts = range(first // 2, len(values), spec.group_tokens // 2)
     values = [value for start in starts for value in values[start : start + run // 2]]
     part = part._replace(row=part.row + first)
+    if spec.operand == "bf16":
+        pair_epilogues.finish(spec, problem, out, tile, part, values, terms)
+        return
+    if terms is not None:
+        values = [times(v, terms[2 * i // run][i // 2 % 2]) for i, v in enumerate(values)]
     if spec.activates:
         epilogues.swapped_activation(spec, out, tile, part, values)
     else:

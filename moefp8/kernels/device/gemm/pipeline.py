@@ -14,7 +14,8 @@ from cutlass import Float32, Int32, cute, select_
 
 from moefp8.kernels.config.offsets import POST, Buffers
 from moefp8.kernels.config.protocol import arrivals
-from moefp8.kernels.config.spec import GemmSpec
+from moefp8.kernels.config.spec import BOX_ROWS, GemmSpec
+from moefp8.kernels.device import formats
 from moefp8.kernels.device.isa import ptx
 
 
@@ -77,6 +78,14 @@ def stage(spec: GemmSpec, index: Any) -> Stage:
 def plane(spec: GemmSpec, own: Stage, index: int) -> Int32:
     """For each box of rows, it holds [entries, rows]."""
     return own.tokens + (spec.operands.planes - spec.operands.tokens) + spec.plane_bytes(index)
+
+
+def entry(spec: GemmSpec, b: Any, own: Stage, index: int, row: Int32, d: int, j: int) -> Int32:
+    """Where a plane has a row's j-th entry among this thread's channels, at depth d."""
+    (size, entries), box = spec.staging.planes[index], min(spec.tile_n, BOX_ROWS)
+    first, shift = cute.arch.lane_idx() % 4 * (entries // 4), formats.shift(spec, b)
+    within = row // box * (spec.depth * entries * box) + row % box + (first >> shift) * box
+    return plane(spec, own, index) + within * size + ((d * entries >> shift) + j) * (box * size)
 
 
 def weight_scale(spec: GemmSpec, read: Stage, first_pass: Int32, d: int, p: int) -> Float32:

@@ -9,7 +9,7 @@ from moefp8.core.constants import ceil_div
 from moefp8.kernels.config.arguments import Matrix, Problem
 from moefp8.kernels.config.protocol import TOKEN_WARPS, tokens_by_tma
 from moefp8.kernels.config.spec import MMA_ROWS, WARP, GemmSpec
-from moefp8.kernels.config.staging import ROW_BYTES, STEP
+from moefp8.kernels.config.staging import ROW_BYTES
 from moefp8.kernels.config.tiles import SHARED_ACTIVATIONS
 from moefp8.kernels.device.gemm import pipeline, scheduler
 from moefp8.kernels.device.gemm.loaders import (
@@ -86,10 +86,10 @@ def _load_token_boxes(
         first = tile.row + cute.arch.block_idx_in_cluster() * spec.held_tokens
         tile = Tile(tile.expert, first, tile.column, Int32(spec.held_tokens), tile.shared)
     needed = ceil_div(tile.rows, box_rows)
-    ptx.arrive_expecting(stage.full, needed * spec.depth * box_rows * ROW_BYTES)
-    for i in cutlass.range_constexpr(spec.depth * boxes):
+    ptx.arrive_expecting(stage.full, needed * spec.token_rows * box_rows * ROW_BYTES)
+    for i in cutlass.range_constexpr(spec.token_rows * boxes):
         if i % boxes < needed:
-            k = (step * spec.depth + i // boxes) * STEP
+            k = (step * spec.token_rows + i // boxes) * ROW_BYTES
             at = (k, tile.row + i % boxes * box_rows, group_of(problem, tile))
             target = stage.tokens + i * box_rows * ROW_BYTES
             shared = tile.shared == SHARED_ACTIVATIONS
@@ -102,9 +102,12 @@ def _copy_tokens(
 ) -> None:
     """The arrival that follows the scales' copies covers these too."""
     first = a.address + group_of(problem, tile) * a.group_stride + tile.row * a.row_stride
-    for d in range(spec.depth):
-        k = (step * spec.depth + d) * STEP
-        target, real = stage.tokens + d * spec.tile_m * ROW_BYTES, (tile.rows, problem.k - k)
+    for d in range(spec.token_rows):
+        k = (step * spec.token_rows + d) * ROW_BYTES
+        target, real = (
+            stage.tokens + d * spec.tile_m * ROW_BYTES,
+            (tile.rows, token_width(spec, problem) - k),
+        )
         copy_box(target, first + k, a.row_stride, spec.tile_m, real, thread, TOKEN_THREADS)
 
 
@@ -117,8 +120,10 @@ def _token(spec: GemmSpec, problem: Any, tile: Tile, row: Int32) -> Int32:
 
 def _scale_rows(spec: GemmSpec, problem: Any, a: Any, tile: Tile, thread: Int32) -> Any:
     """The addresses of the scales that this thread copies into a tile's first stage."""
+    if not spec.scaled_tokens:
+        return None
     first = a.scales + group_of(problem, tile) * a.scale_group_stride
-    addresses = cute.make_rmem_tensor(ceil_div(spec.depth * spec.tile_m, TOKEN_THREADS), Int64)
+    addresses = cute.make_rmem_tensor(ceil_div(spec.scaled_tokens, TOKEN_THREADS), Int64)
     for turn in range(cute.size(addresses)):
         i = thread + turn * TOKEN_THREADS
         token = _token(spec, problem, tile, i % spec.tile_m)
@@ -138,8 +143,8 @@ def _copy_token_scales(
     thread: Int32,
     addresses: Any,
 ) -> None:
-    total = spec.depth * spec.tile_m
-    for turn in range(cute.size(addresses)):
+    total = spec.scaled_tokens
+    for turn in range(ceil_div(total, TOKEN_THREADS)):
         i = thread + turn * TOKEN_THREADS
         real = (i % spec.tile_m < tile.rows) & within_k(spec, problem, step, i // spec.tile_m)
         inside = i < total if total % TOKEN_THREADS else None
@@ -173,8 +178,8 @@ def _gather(
     row, chunk = thread // CHUNKS, thread % CHUNKS
     stride = TOKEN_THREADS // CHUNKS
     per_box = token_box(spec)[1] // stride
-    for d in cutlass.range_constexpr(spec.depth):
-        k = (step * spec.depth + d) * STEP + chunk * CHUNK
+    for d in cutlass.range_constexpr(spec.token_rows):
+        k = (step * spec.token_rows + d) * ROW_BYTES + chunk * CHUNK
         rows_left = select_(k < token_width(spec, problem), tile.rows - row, Int32(0))
         target = stage.tokens + (d * spec.tile_m + row) * ROW_BYTES + (chunk ^ row) * CHUNK
         column = a.address + k

@@ -6,11 +6,12 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK, blocks
-from moefp8.kernels.config.arguments import Matrix, Problem
+from moefp8.kernels.config.arguments import Problem
 from moefp8.kernels.config.protocol import weight_copy_lanes, weight_scale_lanes
 from moefp8.kernels.config.spec import BOX_ROWS, MMA_ROWS, WARP, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES, Plane
 from moefp8.kernels.config.tiles import SHARED_WEIGHTS
+from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import pipeline, scheduler
 from moefp8.kernels.device.gemm.loaders import copy_box, load_box, steps, when_to_ask, within_k
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
@@ -24,13 +25,13 @@ def weight_box(spec: GemmSpec) -> tuple[int, ...]:
     return spec.weight_row_bytes, min(spec.tile_n, BOX_ROWS), 1, 1
 
 
-def plane_box(spec: GemmSpec, plane: Plane) -> tuple[int, ...]:
+def plane_box(spec: GemmSpec, b: Any, plane: Plane) -> tuple[Any, ...]:
     """For a box of weights: [row, gate or up, entry, expert]."""
-    return *weight_box(spec)[1:3], plane.entries * spec.depth, 1
+    return *weight_box(spec)[1:3], plane.entries * spec.depth >> formats.shift(spec, b), 1
 
 
 @cute.jit
-def prefetch_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix) -> None:
+def prefetch_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Any) -> None:
     """While no tokens have come, bring weights that are sure to be needed into L2.
 
     The gate/up GEMM does so during the sort. The down GEMM's stages fill while the gate/up GEMM
@@ -80,12 +81,12 @@ def _weight_scales(spec: GemmSpec, problem: Any, b: Any, tile: Tile) -> tuple[In
 
 
 def _load_weight_boxes(
-    spec: GemmSpec, maps: tuple, tile: Tile, stage: Stage, step: Int32, policy: Int64
+    spec: GemmSpec, b: Any, maps: tuple, tile: Tile, stage: Stage, step: Int32, policy: Int64
 ) -> None:
     boxes = _weight_boxes(spec, tile, step)
     size = spec.operands.tokens
     ptx.store(stage.tile, *pipeline.words(tile), where=step == 0)
-    ptx.arrive_expecting(stage.full, size + spec.plane_bytes())
+    ptx.arrive_expecting(stage.full, size + formats.plane_bytes(spec, b, spec.depth * spec.tile_n))
     for i, at in enumerate(boxes):
         target, shared = stage.weights + i * (size // len(boxes)), tile.shared == SHARED_WEIGHTS
         load_box(spec, target, stage.full, maps[0], at, policy, shared, step + i)
@@ -96,8 +97,16 @@ def _load_weight_boxes(
             target = pipeline.plane(spec, stage, index)
             target += i * (entries * plane.size * spec.tile_n // across)
             # Under a policy of their own, they would fill L2, and push out weights not yet used.
-            at = row, half, step * entries, expert
-            ptx.tma_load(target, stage.full, maps[1 + index], at, policy, both=False)
+            at = row, half, step * (entries >> formats.shift(spec, b)), expert
+            ptx.tma_load(
+                target,
+                stage.full,
+                maps[1 + index],
+                at,
+                policy,
+                False,
+                formats.has_plane(spec, b, index),
+            )
 
 
 def _copy_weights(
@@ -116,7 +125,7 @@ def _copy_weights(
 
 
 @cute.jit
-def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, maps: tuple) -> None:
+def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Any, maps: tuple) -> None:
     """`maps` are the tensor maps of the codes, and of each plane."""
     lane = cute.arch.lane_idx()
     copies_scale, copies = lane < weight_scale_lanes(spec), lane < weight_copy_lanes(spec)
@@ -138,7 +147,7 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Matrix, maps: t
                 _copy_weights(spec, problem, b, tile, stage, step)
             else:
                 with cute.arch.elect_one():
-                    _load_weight_boxes(spec, maps, tile, stage, step, policy)
+                    _load_weight_boxes(spec, b, maps, tile, stage, step, policy)
             if cutlass.const_expr(not spec.staging.planes):
                 real = has_row & within_k(spec, problem, step, lane // 2)
                 ptx.copy(stage.weight_scales + lane * 4, scales, 4, real, where=copies_scale)

@@ -3,7 +3,7 @@
 from cutlass import Float32, Int32
 
 from moefp8.core.constants import E2M1
-from moefp8.kernels.device.isa import numerics, ptx
+from moefp8.kernels.device.isa import halves, numerics, ptx
 
 
 def table(factor: Float32) -> list[Int32]:
@@ -20,3 +20,18 @@ def looked_up(codes: Int32, table: list[Int32]) -> list[Int32]:
         prmt.b32 $0, $3, $4, index; shr.u32 index, index, 16; prmt.b32 $1, $3, $4, index;
         lop3.b32 $0, $0, even, 0x80808080, 0xF8; lop3.b32 $1, $1, signs, 0x80808080, 0xF8; }"""
     return ptx.asm(text, codes, *table, outputs=[Int32] * 2, pure=True)
+
+
+BF16_EXPONENT = -126  # of the factor by which `widened` falls short
+
+
+def widened(codes: Int32) -> list[Int32]:
+    """Four words of BF16, of which word m has codes m and m + 4.
+
+    One product puts a code both at the exponent's low end, and with its sign at the top.
+    """
+    return [
+        halves.masked(halves.product(halves.masked(word, 0xF << at), 0x1040 >> at), 0x81C0)
+        for word in (codes, halves.bytes_of(codes, 0, 0x0301))
+        for at in (0, 4)
+    ]

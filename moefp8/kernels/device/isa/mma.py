@@ -24,10 +24,13 @@ def load_matrices(address: Int32, skip: int) -> list[Int32]:
     return asm(text, address, outputs=[Int32] * 4)
 
 
-def multiply_add(a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> list[Float32]:
-    """One warp's [16, 32] by [8, 32] product."""
+def multiply_add(
+    a: Sequence[Any], b: Sequence[Int32], c: Sequence[Float32], kind: str = "e4m3"
+) -> list[Float32]:
+    """One warp's product of 16 rows by 8, of 32 bytes each."""
     operands = ", ".join(registers(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
-    text = f"mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {operands};"
+    depth = MMA_DEPTH if kind == "e4m3" else MMA_DEPTH // 2
+    text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {operands};"
     return asm(text, *a, *b, *c, outputs=[Float32] * 4)
 
 
@@ -74,6 +77,52 @@ def start_product_of(words: Sequence[Int32], tokens: Int32, n: int) -> list[Floa
         )
     lines.append("wgmma.commit_group.sync.aligned; }")
     return asm("\n".join(lines), tokens, *words, outputs=[Float32] * size)
+
+
+def add_products(
+    sums: list[Float32], words: Sequence[Int32], tokens: Int32, offsets: Sequence[int]
+) -> list[Float32]:
+    """Start adding BF16 products of 16 channels: four words, by the tokens at a byte offset."""
+    size = len(sums)
+    lines = ["{ .reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
+    for i, offset in enumerate(offsets):
+        lines.append(f"add.s32 low, ${size}, {offset // 16}; mov.b64 b, {{low, {_SWIZZLED_ROWS}}};")
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m64n{2 * size}k16.f32.bf16.bf16 {registers(0, size)}, "
+            f"{registers(size + 1 + 4 * i, 4)}, b, 1, 1, 1, 0;"
+        )
+    lines.append("wgmma.commit_group.sync.aligned; }")
+    return asm("\n".join(lines), tokens, *words, *sums, outputs=[Float32] * size, in_place=size)
+
+
+def interleaved(address: Int32, pitch: Int32) -> Int32:
+    """The descriptor of eight vectors whose chunks take turns, `pitch` chunks to a turn.
+
+    There may be fewer vectors than that. The other columns of a product then mean nothing.
+    """
+    return ((address & 0x3FFFF) >> 4) | (pitch << 16)
+
+
+def start_interleaved(
+    sums: list[Float32], words: Sequence[Int32], vectors: Int32, pitch: Int32
+) -> list[Float32]:
+    """Start one step's product with such vectors: in BF16 onto `sums`, or without them in FP8."""
+    kind = "k16.f32.bf16.bf16" if sums else "k32.f32.e4m3.e4m3"
+    lines = ["{ .reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
+    for i in range(len(words) // 4):
+        lines.append(f"mad.lo.s32 low, $5, {2 * i}, $4; mov.b64 b, {{low, $5}};")
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m64n8{kind} {registers(0, 4)}, "
+            f"{registers(6 + 4 * i, 4)}, b, {int(bool(sums or i))}, 1, 1{', 0' * bool(sums)};"
+        )
+    lines.append("wgmma.commit_group.sync.aligned; }")
+    inputs = vectors, pitch, *words, *sums
+    return asm("\n".join(lines), *inputs, outputs=[Float32] * 4, in_place=len(sums))
+
+
+def leave_running(groups: int) -> None:
+    """Wait for all earlier products, which frees the registers of their weights."""
+    asm(f"wgmma.wait_group.sync.aligned {groups};")
 
 
 def finish_products(fragments: list[Float32]) -> list[Float32]:

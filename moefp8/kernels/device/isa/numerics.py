@@ -84,6 +84,12 @@ def quantized(values: Sequence[Float32], left: Int32) -> tuple[list[Int32], Floa
     return [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)], scale
 
 
+def paired(values: Sequence[Float32], left: Int32) -> list[Int32]:
+    """A thread's eight values as dealt BF16: word m has m and m + 4. Beyond `left` are zeros."""
+    values = [Float32(select_(i < left, value, Float32(0))) for i, value in enumerate(values)]
+    return pack([values[m + far] for m in range(4) for far in (0, 4)], "bfloat16")
+
+
 def pack(values: Sequence[Float32], dtype: str) -> list[Any]:
     """The words that hold these values in memory."""
     if dtype == "float32":
@@ -100,6 +106,11 @@ def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
         return [half.bitcast(Float32) for word in words for half in (word << 16, word & -65536)]
     text = "{{ .reg .b16 low, high; mov.b32 {{low, high}}, $1; cvt.f32.f16 $0, {}; }}"
     return [_float(text.format(half), word) for word in words for half in ("low", "high")]
+
+
+def through(value: Float32, dtype: str) -> Float32:
+    """Rounded to that type."""
+    return unpack(pack([value, value], dtype), dtype)[0]
 
 
 def load_float(address: Int64, index: Any, kind: Int32, where: Any) -> Float32:

@@ -76,9 +76,9 @@ def load(address: Any, kind: type = Int32, count: int = 1, where: Any = None) ->
     return asm(text, address, outputs=[kind] * count, where=where)
 
 
-def load_low(address: Int32, bits: int) -> Int32:
+def load_low(address: Int32, bits: int, where: Any = None) -> Int32:
     """8 or 16 bits of shared memory."""
-    return asm(f"ld.shared.u{bits} $0, [$1];", address, outputs=[Int32])
+    return asm(f"ld.shared.u{bits} $0, [$1];", address, outputs=[Int32], where=where)
 
 
 def _hint(keep: bool) -> tuple[str, str]:
@@ -277,7 +277,13 @@ def prefetch_map(tensor_map: Int64) -> None:
 
 
 def tma_load(
-    target: Int32, barrier: Int32, tensor_map: Int64, at: Sequence[Any], policy: Int64, both: bool
+    target: Int32,
+    barrier: Int32,
+    tensor_map: Int64,
+    at: Sequence[Any],
+    policy: Int64,
+    both: bool,
+    where: Any = None,
 ) -> None:
     """A box into this block's shared memory, or into that of `both` blocks of the cluster."""
     instruction = (
@@ -285,8 +291,16 @@ def tma_load(
         f"{'.multicast::cluster' * both}.L2::cache_hint"
     )
     operands = f"[$0], [$2, {registers(4, len(at))}], [$1], {'mask, ' * both}$3"
-    text = f"{{ .reg .b16 mask; mov.b16 mask, 3; {instruction} {operands}; }}"
-    asm(text, target, barrier, tensor_map, policy, *at)
+    text = f"{instruction} {operands};"
+    text = f"{{ .reg .b16 mask; mov.b16 mask, 3; {text} }}" if both else text
+    asm(text, target, barrier, tensor_map, policy, *at, where=where)
+
+
+def bulk_load(target: Int32, barrier: Int32, source: Int64, size: Int32, where: Any) -> None:
+    """Contiguous bytes that are read once."""
+    instruction = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    text = f"{instruction} [$0], [$2], $3, [$1], {EVICT_FIRST};"
+    asm(text, target, barrier, source, size, where=where)
 
 
 def tma_store(tensor_map: Int64, at: Sequence[Any], source: Int32, keep: bool) -> None:

@@ -51,6 +51,10 @@ def units(tops: Int32, unit: int) -> list[Float32]:
     return _powers(tops - unit * BOTH)
 
 
+def inverse_units(tops: Int32, unit: int) -> list[Float32]:
+    return _powers((2 * ONE + unit) * BOTH - tops)
+
+
 def conversions(before: Int32, after: Int32) -> list[Float32]:
     """From the units of earlier tops to those of later ones."""
     return _powers(ONE * BOTH - _halves("min", after - before, ONE * BOTH))

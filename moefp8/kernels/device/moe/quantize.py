@@ -44,7 +44,17 @@ def _quantize_blocks(spec: QuantizeSpec, rows: Any, block: Int32) -> None:
         loaded.append((row, column, left, numerics.vector_words(address, left, spec.dtype)))
     for row, column, left, words in loaded:
         values = numerics.unpack(words, spec.dtype)
-        store_quantized(rows, row, column, left, row < rows.height, values)
+        store = store_quantized if spec.operand == "fp8" else _store_dealt
+        store(rows, row, column, left, row < rows.height, values)
+
+
+def _store_dealt(
+    rows: Any, row: Int32, column: Int32, left: Int32, exists: Any, values: list[Float32]
+) -> None:
+    own = column % SCALE_BLOCK
+    start = rows.data + row * rows.data_stride + 2 * (column - own + dealt(own, "bf16"))
+    for m, word in enumerate(numerics.paired(values, left)):
+        ptx.store(start + 2 * dealt(m, "bf16"), word, where=exists)
 
 
 def place(rows: Any, unit: Int32) -> tuple[Int32, Int32]:

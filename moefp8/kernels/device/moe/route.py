@@ -1,152 +1,27 @@
-"""Top-k routing: one warp to a token.
+"""Top-k routing: one warp to a token."""
 
-Choices are made on integer keys that sort like the scores, so that one instruction finds a warp's
-best, and so that "taken" and "dropped" can rank below every number.
-"""
-
-import operator
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
+from cutlass import Constexpr, Int32, cute
 
 from moefp8.core.constants import ceil_div
-from moefp8.kernels.config.arguments import SOFTMAX, SQRT_SOFTPLUS, Routing
+from moefp8.kernels.config.arguments import Routing
 from moefp8.kernels.config.spec import WARP, RouteSpec
-from moefp8.kernels.device.isa import ptx
-from moefp8.kernels.device.isa.numerics import across_lanes, larger, load_float
+from moefp8.kernels.device.isa import choice, ptx
+from moefp8.kernels.device.isa.choice import WARP_BYTES
 
 WARPS = 2  # with the most experts, more would not fit Ada's shared memory
-WARP_BYTES = 12  # a score, a key and a spare word
-UNROLL = 8
-TAKEN = -(2**31)
-DROPPED = TAKEN + 1
-FLOAT_MAX = 3.4028234663852886e38
-ALL_LANES = (1, 2, 4, 8, 16)
-
-
-def _flip(bits: Int32) -> Int32:
-    """From a float's bits to its key, and back."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-def _key(value: Float32) -> Int32:
-    return _flip(Float32(select_(value == 0, Float32(0), value)).bitcast(Int32))
-
-
-def _finite(value: Float32) -> Float32:
-    """NaN becomes the lowest number."""
-    return cute.arch.fmin(cute.arch.fmax(value, -FLOAT_MAX), FLOAT_MAX)
-
-
-@cute.jit
-def _best(keys: Int32, count: Int32, skip: Int32) -> tuple[Int32, Int32]:
-    """The largest of `count` keys in shared memory but for the one at `skip`, and its index."""
-    key, index = Int32(TAKEN), Int32(0)
-    for first in cutlass.range(0, count, UNROLL * WARP, unroll=1):
-        for j in cutlass.range_constexpr(UNROLL):
-            i = first + j * WARP + cute.arch.lane_idx()
-            other = ptx.load(keys + i * 4, where=i < count)
-            better = (i < count) & (i != skip) & (other > key)
-            key, index = select_(better, other, key), select_(better, i, index)
-    top = cute.arch.warp_redux_sync(key, "max")
-    return top, cute.arch.warp_redux_sync(select_(key == top, index, count), "min")
-
-
-def _mark_taken(address: Int32) -> None:
-    cute.arch.sync_warp()
-    ptx.store(address, TAKEN, where=cute.arch.lane_idx() == 0)
-    cute.arch.sync_warp()
-
-
-@cute.jit
-def _score(job: Routing, token: Int32, scores: Int32, keys: Int32) -> None:
-    lane = cute.arch.lane_idx()
-    top = Float32(-FLOAT_MAX)
-    for first in cutlass.range(0, job.experts, UNROLL * WARP, unroll=1):
-        top = larger(top, _fetch(job, token, first + lane, scores, keys))
-    total = Float32(0)
-    if job.scoring == SOFTMAX:
-        top = across_lanes(top, larger, *ALL_LANES)
-        for e in cutlass.range(lane, job.experts, WARP):
-            total += cute.math.exp(ptx.load(scores + e * 4, Float32) - top)
-        total = across_lanes(total, operator.add, *ALL_LANES)
-    for e in cutlass.range(lane, job.experts, WARP):
-        logit, softmax = ptx.load(scores + e * 4, Float32), job.scoring == SOFTMAX
-        power = cute.math.exp(select_(softmax, logit - top, -logit))
-        score = Float32(select_(softmax, power, Float32(1)) / select_(softmax, total, 1 + power))
-        if job.scoring == SQRT_SOFTPLUS:
-            score = _sqrt_softplus(logit)
-        ptx.store(scores + e * 4, score)
-        ptx.store(keys + e * 4, _key(_finite(score + ptx.load(keys + e * 4, Float32))))
-    cute.arch.sync_warp()
-
-
-def _sqrt_softplus(logit: Float32) -> Float32:
-    """As in PyTorch, softplus is the logit itself above 20."""
-    return cute.math.sqrt(
-        Float32(select_(logit > 20, logit, cute.math.log1p(cute.math.exp(logit))))
-    )
-
-
-def _fetch(job: Any, token: Int32, first: Int32, logits: Int32, biases: Int32) -> Float32:
-    """Copy some logits and biases to shared memory, all in flight at once. Returns the largest."""
-    experts = [first + j * WARP for j in range(UNROLL)]
-    row, top = Int64(token) * job.experts, Float32(-FLOAT_MAX)
-    loaded = [
-        (
-            load_float(job.logits, row + e, job.logit_type, e < job.experts),
-            load_float(job.bias, e, job.bias_type, (e < job.experts) & (job.bias != 0)),
-        )
-        for e in experts
-    ]
-    for e, (logit, bias) in zip(experts, loaded, strict=True):
-        ptx.store(logits + e * 4, logit, where=e < job.experts)
-        ptx.store(biases + e * 4, bias, where=e < job.experts)
-        top = larger(top, select_(e < job.experts, logit, top))
-    return top
-
-
-@cute.jit
-def _drop_groups(job: Routing, keys: Int32, group_keys: Int32) -> None:
-    lane, size = cute.arch.lane_idx(), job.experts // job.groups
-    for group in cutlass.range(job.groups, unroll=1):
-        key, index = _best(keys + group * size * 4, size, Int32(-1))
-        if (job.summed == 2) & (size > 1):
-            second = _best(keys + group * size * 4, size, index)[0]
-            key = _key(_flip(key).bitcast(Float32) + _flip(second).bitcast(Float32))
-        ptx.store(group_keys + group * 4, key, where=lane == 0)
-    cute.arch.sync_warp()
-    for _kept in cutlass.range(job.top_groups, unroll=1):
-        _mark_taken(group_keys + _best(group_keys, job.groups, Int32(-1))[1] * 4)
-    for e in cutlass.range(lane, job.experts, WARP):
-        ptx.store(keys + e * 4, DROPPED, where=ptx.load(group_keys + e // size * 4) != TAKEN)
-    cute.arch.sync_warp()
 
 
 @cute.jit
 def route_token(job: Routing, token: Int32) -> None:
     """For a whole warp, with `WARP_BYTES` of shared memory for each expert."""
-    warp, lane = cute.arch.warp_idx(), cute.arch.lane_idx()
-    scores = ptx.shared_memory() + warp * job.experts * WARP_BYTES
-    keys, spare = scores + job.experts * 4, scores + job.experts * 8
+    memory = ptx.shared_memory() + cute.arch.warp_idx() * job.experts * WARP_BYTES
     if token < job.tokens:
-        _score(job, token, scores, keys)
-        if job.top_groups < job.groups:
-            _drop_groups(job, keys, spare)
-        total = Float32(0)
-        for k in cutlass.range(job.top_k, unroll=1):
-            expert = _best(keys, job.experts, Int32(-1))[1]
-            total += ptx.load(scores + expert * 4, Float32)
-            ptx.store(spare + k * 4, expert, where=lane == 0)
-            _mark_taken(keys + expert * 4)
-        divisor = select_(job.normalize != 0, total + 1e-20, Float32(1))
-        for k in cutlass.range(lane, job.top_k, WARP, unroll=1):
-            expert, slot = ptx.load(spare + k * 4), (Int64(token) * job.top_k + k) * 4
-            ptx.store(job.ids + slot, expert)
-            ptx.store(
-                job.gates + slot, ptx.load(scores + expert * 4, Float32) / divisor * job.scale
-            )
+        divisor = choice.rank_experts(job, token, memory)
+        for k in cutlass.range(cute.arch.lane_idx(), job.top_k, WARP, unroll=1):
+            choice.store(job, token, k, *choice.ranked(job, memory, k, divisor))
 
 
 @cute.kernel

@@ -1,153 +1,106 @@
-"""The two strip kernels. Each block serves one token, and takes strips round robin.
+"""The two strip kernels. Each block serves one token.
 
-The gate/up kernel writes activations in float32, by rank. The down kernel holds a strip of all the
-token's experts, so it makes the weighted sum itself.
+The gate/up kernel writes activations, by rank. The down kernel holds a strip of all the token's
+experts, so it makes the weighted sum itself. FP8 weights go by `loader` and `products`, and those
+that are expanded by `piece_loader` and `piece_products`.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import cutlass
-from cutlass import Constexpr, Float32, GridConstant, Int32, cute, select_
+from cutlass import Constexpr, GridConstant, cute
 from cutlass.experimental.cuda import tensor_map as tma
 
-from moefp8.core.constants import SCALE_BLOCK, round_up
-from moefp8.kernels.config import strips
-from moefp8.kernels.config.arguments import Curve, Matrix, Strips, Vectors
+from moefp8.kernels.config import pieces, strips
+from moefp8.kernels.config.arguments import Curve, Routing, Strips, Vectors
 from moefp8.kernels.config.spec import WARP, StripSpec
-from moefp8.kernels.config.staging import ROW_BYTES
+from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.config.strips import MATH_THREADS, ROWS, UNITS
-from moefp8.kernels.device.isa import activation, numerics, ptx
+from moefp8.kernels.device import formats
+from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.maps import tensor_map
-from moefp8.kernels.device.isa.numerics import SIZE
-from moefp8.kernels.device.strips import loader, products
+from moefp8.kernels.device.strips import loader, piece_loader, piece_products, products
+
+Map: TypeAlias = GridConstant[tma.TensorMap]
 
 
 @cute.kernel
 def strip_product(
     spec: Constexpr[StripSpec],
     job: Strips,
-    b: Matrix,
+    b: Any,
+    routing: Routing,
     curve: Curve,
     bias: Vectors,
-    b_map: GridConstant[tma.TensorMap],
+    b_map: Map,
+    first_plane: Map,
+    second_plane: Map,
 ) -> None:
     warp = cute.arch.warp_idx()
+    maps = tuple(map(ptx.map_address, (b_map, first_plane, second_plane)))
     if warp == UNITS:
-        ptx.prefetch_map(ptx.map_address(b_map))
-    elif warp == 0:  # noqa: SIM102
+        for i in cutlass.range_constexpr(1 + len(spec.staging.planes)):
+            ptx.prefetch_map(maps[i])
+    elif warp == 0:
         if ptx.is_one_lane():
             for index in cutlass.range(job.stages, unroll=1):
-                own = loader.stage(spec, job, index)
-                ptx.barrier_init(own.full, strips.FULL_ARRIVALS)
-                ptx.barrier_init(own.empty, strips.EMPTY_ARRIVALS)
+                _initialise(spec, job, index)
             cute.arch.mbarrier_init_fence()
+    elif cutlass.const_expr(spec.staging.tables and spec.operand == "fp8"):  # noqa: SIM102
+        if warp == 1:
+            tables = ptx.shared_memory() + piece_loader.offsets(spec, job).tables
+            formats.module_of(spec.weights).write_tables(tables)
     cute.arch.sync_threads()
     if warp == UNITS:
-        loader.load_weights(spec, job, b, ptx.map_address(b_map))
+        _loader(spec).load_weights(spec, job, b, routing, maps)
     elif cutlass.const_expr(spec.down):
-        _down(spec, job, bias)
+        _math(spec).down(spec, job, b, bias)
     else:
-        _gate_up(spec, job, curve, bias)
+        _math(spec).gate_up(spec, job, b, routing, curve, bias)
 
 
-def _bias(job: Any, bias: Any, expert: Int32, half: Any, column: Int32, wanted: Any) -> Float32:
-    exists = wanted & (bias.address != 0) & (column < job.n)
-    row = bias.address + expert * bias.stride
-    return numerics.load_float(row, half * job.n + column, bias.type, exists)
+def _loader(spec: StripSpec) -> Any:
+    return piece_loader if spec.expands else loader
 
 
-def _target(job: Any) -> Any:
-    return job.target + cute.arch.block_idx()[1] * job.target_stride
+def _math(spec: StripSpec) -> Any:
+    return piece_products if spec.expands else products
 
 
-@cute.jit
-def _gate_up(spec: Constexpr[StripSpec], job: Strips, curve: Curve, bias: Vectors) -> None:
-    ptx.wait_for_previous_kernel()
-    ids, units = loader.read_ids(job), loader.units(spec, job, 1)
-    products.quantize_vector(spec, job, units)
-    chosen = loader.choose(job, ids)
-    thread, height = cute.arch.thread_idx()[0], loader.height(spec)
-    index, phase, total = Int32(0), Int32(0), loader.count(spec, job, chosen.total)
-    for strip in cutlass.range(cute.arch.block_idx()[0], total, job.blocks, unroll=1):
-        rank, row = loader.place(spec, job, strip)
-        column, added = row + thread % height, Float32(0)
-        if cutlass.const_expr(spec.activation != "swiglu"):
-            expert = cute.arch.shuffle_sync(chosen.expert, rank)
-            added = _bias(job, bias, expert, thread // height, column, thread < ROWS)
-        index, phase = products.multiply_strip(spec, job, units, index, phase)
-        value = products.add_row(spec, job, Int32(1))
-        products.sync()  # the board is free
-        if cute.arch.warp_idx() == 0:
-            result = _activated(spec, curve, numerics.plus(value, added))
-            address = _target(job) + (rank * round_up(job.n, SCALE_BLOCK) + column) * 4
-            ptx.store(address, result, where=(thread < height) & (column < job.n))
+def _initialise(spec: StripSpec, job: Any, index: Any) -> None:
+    own = (piece_loader.slot if spec.expands else loader.stage)(spec, job, index)
+    ptx.barrier_init(own.full, pieces.full_arrivals(spec) if spec.expands else strips.FULL_ARRIVALS)
+    ptx.barrier_init(own.empty, strips.EMPTY_ARRIVALS)
 
 
-def _activated(spec: StripSpec, curve: Any, value: Float32) -> Float32:
-    """In a gated strip, the first eight lanes have the gate, and the next eight have up."""
-    parts = [[value]]
-    if spec.gated:
-        parts.append([cute.arch.shuffle_sync_bfly(value, ROWS // 2)])
-    return activation.activate(spec.activation, curve, parts)[0]
+def _maps(spec: StripSpec, job: Any, b: Any) -> list[Any]:
+    """Of the codes, and of each plane. One that goes unused repeats the first."""
+    halves = 1 + spec.gated
+    shape = [job.k // (STEP // spec.staging.row_bytes), job.n, halves, job.experts]
+    strides = [b.row_stride, b.row_stride * job.n, b.group_stride]
+    rows = (ROWS, 1) if spec.expands else (ROWS // halves, halves)
+    codes = tensor_map(b.address, 1, shape, strides, (ROW_BYTES, *rows, 1))
 
+    def box(plane: Any) -> tuple:
+        return *rows, plane.entries * pieces.depth(spec) >> formats.shift(spec, b), 1
 
-@cute.jit
-def _down(spec: Constexpr[StripSpec], job: Strips, bias: Vectors) -> None:
-    ptx.see_finished_kernels()  # the ids and the gates
-    chosen, thread = loader.choose(job, loader.read_ids(job)), cute.arch.thread_idx()[0]
-    has_rank = cute.arch.lane_idx() < chosen.total
-    gate = numerics.load_float(job.gates, chosen.slot, job.gate_type, has_rank)
-    expert = cute.arch.shuffle_sync(chosen.expert, thread // ROWS)
-    units, rows = loader.units(spec, job, chosen.total), loader.offsets(spec, job).rows
-    rows += ptx.shared_memory()
-    ptx.wait_for_previous_kernel()
-    products.quantize_vector(spec, job, units)
-    index, phase, total = Int32(0), Int32(0), loader.count(spec, job, chosen.total)
-    for strip in cutlass.range(cute.arch.block_idx()[0], total, job.blocks, unroll=1):
-        column = strip * ROWS + thread % ROWS
-        added = _bias(job, bias, expert, 0, column, thread // ROWS < chosen.total)
-        index, phase = products.multiply_strip(spec, job, units, index, phase)
-        value = products.add_row(spec, job, chosen.total)
-        # In a larger batch, an expert's result passes through BF16.
-        rounded = numerics.unpack(numerics.pack([value, value], "bfloat16"), "bfloat16")[0]
-        ptx.store(rows + thread * 8, added, rounded)
-        products.sync()
-        if cute.arch.warp_idx() == 0:
-            result = _weighted_sum(rows, Float32(select_(has_rank, gate, Float32(0))))
-            _store(spec, _target(job), column, result, (thread < ROWS) & (column < job.n))
-
-
-def _weighted_sum(rows: Int32, gate: Float32) -> Float32:
-    """As in `combine`: the biases and then the rows, in slot order. Ranks to spare add zeros."""
-    first, ranks = rows + cute.arch.lane_idx() % ROWS * 8, range(strips.MAX_TOP_K)
-    pairs = [ptx.load(first + rank * ROWS * 8, Float32, 2) for rank in ranks]
-    gates, total = [cute.arch.shuffle_sync(gate, rank) for rank in ranks], Float32(0)
-    for values in zip(*pairs, strict=True):
-        for value, weight in zip(values, gates, strict=True):
-            total = numerics.fma(value, weight, total)
-    return total
-
-
-def _store(spec: StripSpec, row: Any, column: Int32, value: Float32, where: Any) -> None:
-    address, word = row + column * SIZE[spec.dtype], numerics.pack([value, value], spec.dtype)[0]
-    if spec.dtype == "float32":
-        ptx.store(address, word, where=where)
-    else:
-        ptx.store_low(address, word, 16, where=where)
+    return [codes, *formats.plane_maps(spec, b, [job.k, *shape[1:]], box), codes, codes][:3]
 
 
 @cute.jit
 def launch(
-    spec: Constexpr[StripSpec], job: Strips, b: Matrix, curve: Curve, bias: Vectors, stream: Any
+    spec: Constexpr[StripSpec],
+    job: Strips,
+    b: Any,
+    routing: Routing,
+    curve: Curve,
+    bias: Vectors,
+    stream: Any,
 ) -> None:
-    halves = ROWS // loader.height(spec)
-    shape = [job.k, job.n, halves, job.experts]
-    strides = [b.row_stride, b.row_stride * job.n, b.group_stride]
-    b_map = tensor_map(b.address, 1, shape, strides, (ROW_BYTES, ROWS // halves, halves, 1))
-    strip_product(spec, job, b, curve, bias, b_map).launch(
+    strip_product(spec, job, b, routing, curve, bias, *_maps(spec, job, b)).launch(
         grid=(job.blocks, job.tokens, 1),
         block=(MATH_THREADS + WARP, 1, 1),
-        smem=loader.offsets(spec, job).end,
+        smem=job.shared_bytes,
         min_blocks_per_mp=2,
         preferred_smem_carveout=100,
         stream=stream,

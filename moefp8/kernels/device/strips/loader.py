@@ -1,4 +1,4 @@
-"""A token's experts, the ring of stages, and the warp that fills it with their weights."""
+"""For FP8 weights: the ring of stages, and the warp that fills it."""
 
 from typing import Any, NamedTuple
 
@@ -7,20 +7,13 @@ from cutlass import Constexpr, Int32, Int64, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div
 from moefp8.kernels.config import strips
-from moefp8.kernels.config.arguments import Matrix, Strips
+from moefp8.kernels.config.arguments import Matrix, Routing, Strips
 from moefp8.kernels.config.spec import StripSpec
 from moefp8.kernels.config.staging import STEP
 from moefp8.kernels.config.strips import ROWS, SCALE_LANES, UNIT_BYTES, UNITS
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.numerics import quotient
-
-
-class Chosen(NamedTuple):
-    """The token's slots that name an expert. Lane r holds the r-th, and r is its *rank*."""
-
-    total: Int32
-    slot: Int32
-    expert: Int32
+from moefp8.kernels.device.strips.chosen import Chosen, for_the_loader
 
 
 class Stage(NamedTuple):
@@ -30,26 +23,6 @@ class Stage(NamedTuple):
     scales: Int32
     full: Int32
     empty: Int32
-
-
-def read_ids(job: Any) -> list[Int32]:
-    """The two words of an id for each lane. `choose` takes them, once they are needed."""
-    lane = cute.arch.lane_idx()
-    address = job.ids + (cute.arch.block_idx()[1] * job.top_k + lane) * job.id_bytes
-    exists = lane < job.top_k
-    return [
-        ptx.load(address, where=exists),
-        ptx.load(address + 4, where=exists & (job.id_bytes == 8)),
-    ]
-
-
-def choose(job: Any, ids: list[Int32]) -> Chosen:
-    lane, (low, high) = cute.arch.lane_idx(), ids
-    known = (lane < job.top_k) & (high == 0) & (low >= 0) & (low < job.experts)
-    mask = Int32(cute.arch.vote_ballot_sync(known))
-    source = ptx.asm("fns.b32 $0, $1, 0, $2;", mask, lane + 1, outputs=[Int32], pure=True) & 31
-    slot = cute.arch.block_idx()[1] * job.top_k + source
-    return Chosen(Int32(cute.arch.popc(mask)), slot, cute.arch.shuffle_sync(low, source))
 
 
 def offsets(spec: StripSpec, job: Any) -> Any:
@@ -92,13 +65,11 @@ def place(spec: StripSpec, job: Any, strip: Int32) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def load_weights(spec: Constexpr[StripSpec], job: Strips, b: Matrix, b_map: Int64) -> None:
-    if cutlass.const_expr(spec.down):
-        ptx.start_next_kernel()
-        ptx.see_finished_kernels()  # the ids and the weights
-    else:
-        ptx.wait_for_previous_kernel()
-    chosen = choose(job, read_ids(job))
+def load_weights(
+    spec: Constexpr[StripSpec], job: Strips, b: Matrix, routing: Routing, maps: tuple
+) -> None:
+    posted = ptx.shared_memory() + offsets(spec, job).rows
+    chosen = for_the_loader(spec, job, routing, posted)
     lane, block = cute.arch.lane_idx(), cute.arch.block_idx()[0]
     total, length = count(spec, job, chosen.total), units(spec, job, chosen.total)
     left = quotient(total - block + job.blocks - 1, job.blocks) * ceil_div(length, UNITS)
@@ -124,13 +95,20 @@ def load_weights(spec: Constexpr[StripSpec], job: Strips, b: Matrix, b_map: Int6
             if (lane < UNITS) & (unit < length):
                 at = k_block * STEP, row, Int32(0), expert
                 target = own.weights + lane * UNIT_BYTES
-                ptx.tma_load(target, own.full, b_map, at, Int64(ptx.EVICT_FIRST), both=False)
+                ptx.tma_load(target, own.full, maps[0], at, Int64(ptx.EVICT_FIRST), both=False)
             copies, scale = lane < SCALE_LANES, scale + k_block * b.scale_block_stride
             ptx.copy(own.scales + lane * 4, scale, 4, unit < length, where=copies)
             ptx.arrive_after_copies(own.full, copies)
             index, phase = advance(job, index, phase)
+    finish(spec, job, chosen)
+
+
+def finish(spec: StripSpec, job: Any, chosen: Chosen) -> None:
+    """The loader's last work."""
     ptx.start_next_kernel()
-    if cutlass.const_expr(not spec.down):
-        start = job.next_weights + chosen.expert * job.next_stride + block * job.next_bytes
-        ptx.prefetch(start, job.next_bytes, (lane < chosen.total) & (job.next_bytes > 0))
+    if not spec.down:
+        start = job.next_weights + chosen.expert * job.next_stride
+        start += cute.arch.block_idx()[0] * job.next_bytes
+        exists = (cute.arch.lane_idx() < chosen.total) & (job.next_bytes > 0)
+        ptx.prefetch(start, job.next_bytes, exists)
     ptx.wait_for_copies()

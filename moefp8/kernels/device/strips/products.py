@@ -1,4 +1,4 @@
-"""The math warps: they quantise the token's vector, and multiply strips of weights by it.
+"""The math warps, for FP8 weights. They take strips round robin.
 
 One WGMMA takes four units as its 64 rows, and eight blocks of the vector as its columns, and each
 warp keeps the one column that belongs to its unit. So a strip's units are multiplied side by side,
@@ -10,73 +10,78 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute, select_
 
-from moefp8.core.constants import SCALE_BLOCK, blocks, round_up
-from moefp8.kernels.config.arguments import Strips
-from moefp8.kernels.config.spec import MMA_ROWS, VECTOR, StripSpec
+from moefp8.core.constants import blocks
+from moefp8.kernels.config.arguments import Curve, Routing, Strips, Vectors
+from moefp8.kernels.config.spec import MMA_ROWS, StripSpec
 from moefp8.kernels.config.staging import ROW_BYTES
-from moefp8.kernels.config.strips import ENTRY_BYTES, MATH_THREADS, ROWS, UNITS
-from moefp8.kernels.device.isa import mma, numerics, ptx
-from moefp8.kernels.device.isa.numerics import SIZE
-from moefp8.kernels.device.strips import loader
+from moefp8.kernels.config.strips import ENTRY_BYTES, ROWS, UNITS
+from moefp8.kernels.device.isa import activation, mma, numerics, ptx
+from moefp8.kernels.device.strips import chosen, ends, loader, vector
+from moefp8.kernels.device.strips.vector import sync
 
-LANES = SCALE_BLOCK // VECTOR
-AT_ONCE = MATH_THREADS // LANES  # blocks of the vector
-FEW, MANY = 4, 8  # loads of the vector that a thread has in flight
 UNROLL = 8
 
 
-def sync() -> None:
-    cute.arch.barrier(barrier_id=1, number_of_threads=MATH_THREADS)
-
-
 @cute.jit
-def quantize_vector(spec: Constexpr[StripSpec], job: Strips, units: Int32) -> None:
-    done = Int32(0)
-    if cutlass.const_expr(spec.down):  # its vector can be long, and memory idles until it is done
-        done = round_up(cutlass.max(units - FEW * AT_ONCE, 0), MANY * AT_ONCE)
-        _quantize_blocks(spec, job, units, Int32(0), done, MANY)
-    _quantize_blocks(spec, job, units, done, units, FEW)
-    cute.arch.fence_proxy("async.shared", space="cta")
-    sync()
-
-
-@cute.jit
-def _quantize_blocks(
-    spec: Constexpr[StripSpec],
-    job: Strips,
-    units: Int32,
-    start: Int32,
-    stop: Int32,
-    in_flight: Constexpr[int],
+def gate_up(
+    spec: Constexpr[StripSpec], job: Strips, b: Any, routing: Routing, curve: Curve, bias: Vectors
 ) -> None:
-    for first in cutlass.range(start, stop, in_flight * AT_ONCE, unroll=1):
-        loaded = [_read(spec, job, first + i * AT_ONCE, units) for i in range(in_flight)]
-        for i in cutlass.range_constexpr(in_flight):
-            if first + i * AT_ONCE < units:
-                _write(spec, job, units, *loaded[i])
+    ptx.wait_for_previous_kernel()
+    ids, units = chosen.read_ids(job, routing.tokens == 0), loader.units(spec, job, 1)
+    at = loader.offsets(spec, job)
+    vector.prepare(spec, job, at, units)
+    experts = chosen.for_the_math(job, routing, ids, ptx.shared_memory() + at.rows)
+    thread, height = cute.arch.thread_idx()[0], loader.height(spec)
+    index, phase, total = Int32(0), Int32(0), loader.count(spec, job, experts.total)
+    for strip in cutlass.range(cute.arch.block_idx()[0], total, job.blocks, unroll=1):
+        rank, row = loader.place(spec, job, strip)
+        column, added = row + thread % height, Float32(0)
+        if cutlass.const_expr(spec.activation != "swiglu"):
+            expert = cute.arch.shuffle_sync(experts.expert, rank)
+            added = ends.bias_of(job, bias, expert, thread // height, column, thread < ROWS)
+        index, phase = multiply_strip(spec, job, units, index, phase)
+        value = add_row(spec, job, Int32(1))
+        sync()  # the board is free
+        if cute.arch.warp_idx() == 0:
+            result = _activated(spec, curve, numerics.plus(value, added))
+            ends.store_activation(
+                spec, job, rank, column, result, (thread < height) & (column < job.n)
+            )
 
 
-def _source_type(spec: StripSpec) -> str:
-    return "float32" if spec.down else spec.dtype
+def _activated(spec: StripSpec, curve: Any, value: Float32) -> Float32:
+    """In a gated strip, the first eight lanes have the gate, and the next eight have up."""
+    parts = [[value]]
+    if spec.gated:
+        parts.append([cute.arch.shuffle_sync_bfly(value, ROWS // 2)])
+    return activation.activate(spec.activation, curve, parts)[0]
 
 
-def _read(spec: StripSpec, job: Any, first: Int32, units: Int32) -> tuple[Int32, Int32, list]:
-    """A half warp's block, the values that its row has from this thread on, and their words."""
-    thread, dtype = cute.arch.thread_idx()[0], _source_type(spec)
-    unit, column = first + thread // LANES, thread % LANES * VECTOR
-    within = unit - numerics.quotient(unit, blocks(job.k)) * blocks(job.k) if spec.down else unit
-    left = select_(unit < units, job.k - within * SCALE_BLOCK - column, Int32(0))
-    address = job.source + cute.arch.block_idx()[1] * job.source_stride
-    address += (unit * SCALE_BLOCK + column) * SIZE[dtype]
-    return unit, left, numerics.vector_words(address, left, dtype)
-
-
-def _write(spec: StripSpec, job: Any, units: Int32, unit: Int32, left: Int32, words: list) -> None:
-    lane, at = cute.arch.lane_idx() % LANES, loader.offsets(spec, job)
-    data, scale = numerics.quantized(numerics.unpack(words, _source_type(spec)), left)
-    inside, start = unit < round_up(units, UNITS), ptx.shared_memory()
-    ptx.store(start + at.vector + mma.swizzled(unit, lane // 2) + lane % 2 * 8, *data, where=inside)
-    ptx.store(start + at.vector_scales + unit * 4, scale, where=inside & (lane == 0))
+@cute.jit
+def down(spec: Constexpr[StripSpec], job: Strips, b: Any, bias: Vectors) -> None:
+    ptx.see_finished_kernels()  # the ids and the gates
+    experts, thread = chosen.known(job, chosen.read_ids(job)), cute.arch.thread_idx()[0]
+    gate, expert = (
+        ends.gate_of(job, experts),
+        cute.arch.shuffle_sync(experts.expert, thread // ROWS),
+    )
+    units, at = loader.units(spec, job, experts.total), loader.offsets(spec, job)
+    rows = ptx.shared_memory() + at.rows
+    ptx.wait_for_previous_kernel()
+    vector.prepare(spec, job, at, units)
+    index, phase, total = Int32(0), Int32(0), loader.count(spec, job, experts.total)
+    for strip in cutlass.range(cute.arch.block_idx()[0], total, job.blocks, unroll=1):
+        column = strip * ROWS + thread % ROWS
+        inside = (thread < ROWS) & (column < job.n)
+        own = ends.bias_of(job, bias, expert, 0, column, thread // ROWS < experts.total)
+        added = ends.added_to(spec, job, column, inside)
+        index, phase = multiply_strip(spec, job, units, index, phase)
+        value = add_row(spec, job, experts.total)
+        # In a larger batch, an expert's result passes through BF16.
+        ptx.store(rows + thread * 8, own, numerics.through(value, "bfloat16"))
+        sync()
+        if cute.arch.warp_idx() == 0:
+            ends.store_sum(spec, job, rows, experts.total, gate, added, column, inside)
 
 
 @cute.jit
@@ -95,9 +100,9 @@ def _step(spec: StripSpec, job: Any, stage: Any, phase: Int32, first: Int32) -> 
     warp, lane = cute.arch.warp_idx(), cute.arch.lane_idx()
     start, at, unit = ptx.shared_memory(), loader.offsets(spec, job), first + warp
     weights = mma.descriptor(stage.weights + warp // 4 * MMA_ROWS * ROW_BYTES)
-    vector = mma.descriptor(start + at.vector + first * ROW_BYTES)
+    blocks_of_vector = mma.descriptor(start + at.vector + first * ROW_BYTES)
     ptx.wait(stage.full, phase)
-    products = mma.start_products([(weights, vector)], UNITS)
+    products = mma.start_products([(weights, blocks_of_vector)], UNITS)
     scale = numerics.times(
         ptx.load(start + at.vector_scales + unit * 4, Float32),
         ptx.load(stage.scales + (lane % 2 * UNITS + warp) * 4, Float32),
