@@ -86,9 +86,12 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @_operation(fake=_no_result, mutates=("out",))
-def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Tensor) -> None:
+def gemm(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Tensor, early: bool = False
+) -> None:
+    """With `early`, b is read while the kernel before still runs, and must not be its result."""
     if kernels.run_on(a.device):
-        kernels.gemm(FP8Tensor(a, a_scale), FP8Tensor(b, b_scale), out)
+        kernels.gemm(FP8Tensor(a, a_scale), FP8Tensor(b, b_scale), out, early=early)
     else:
         out.copy_(reference.gemm(FP8Tensor(a, a_scale), FP8Tensor(b, b_scale)))
 

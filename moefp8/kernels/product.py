@@ -23,6 +23,7 @@ def multiply(
     choice: Choice | None,
     sizes: Tensor | None = None,
     real_rows: Callable[[], Tensor] | None = None,
+    early: bool = False,
 ) -> None:
     """Write a @ b.T to `out`.
 
@@ -37,7 +38,7 @@ def multiply(
     launch.check_index("b", "rows", shape.n)
     with storable(out, real_rows, directly=k > 0) as result:
         if k:
-            _launch(layout, a, b, result, shape, choice, sizes)
+            _launch(layout, a, b, result, shape, choice, sizes, early)
         else:
             result.zero_()
 
@@ -76,6 +77,7 @@ def _launch(
     shape: Shape,
     choice: Choice | None,
     sizes: Tensor | None,
+    early: bool,
 ) -> None:
     m, k = a.data.shape[-2:]
     choice = choice or choose(layout, shape, out)
@@ -85,10 +87,14 @@ def _launch(
     counter = out.new_zeros(1, dtype=torch.int32) if choice.counted else None
     addresses = (0 if t is None else t.data_ptr() for t in (sizes, counter))
     problem = choice.problem(layout, shape.experts, m, shape.n, k, *addresses)
+    if early and weights is b.data and counter is None:
+        problem = problem._replace(early=True)
     operands = launch.matrix(tokens, a.scale), launch.matrix(weights, b.scale), launch.matrix(out)
     launch.one(out.device, choice.spec, problem, *operands)
 
 
-def gemm(a: FP8Tensor, b: FP8Tensor, out: Tensor, choice: Choice | None = None) -> None:
+def gemm(
+    a: FP8Tensor, b: FP8Tensor, out: Tensor, choice: Choice | None = None, early: bool = False
+) -> None:
     (m, k), n = a.data.shape, b.data.shape[0]
-    multiply(DENSE, a, b, out, Shape(1, m, m, n, k), choice)
+    multiply(DENSE, a, b, out, Shape(1, m, m, n, k), choice, early=early)

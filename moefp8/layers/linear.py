@@ -6,11 +6,12 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from moefp8 import kernels
+from moefp8 import kernels, ops
 from moefp8.core import checks
 from moefp8.core.constants import blocks
+from moefp8.core.formats.fp8 import checked_fp8
 from moefp8.layers.base import FP8Module, frozen
-from moefp8.matmul import gemm
+from moefp8.matmul import multiply
 from moefp8.quant import quantize, quantize_weight
 from moefp8.reference import FP8
 
@@ -47,7 +48,9 @@ class FP8Linear(FP8Module, nn.Linear):  # PEFT adapts what is an nn.Linear
         checks.tensor("x", x, checks.FLOATS, ("...", self.in_features), self.weight.device)
         rows = x.reshape(math.prod(x.shape[:-1]), self.in_features)
         out = torch.empty((rows.shape[0], self.out_features), dtype=x.dtype, device=x.device)
-        out = gemm(quantize(rows), (self.weight, self.weight_scale_inv), out=out)
+        pair, shape = (self.weight, self.weight_scale_inv), (self.out_features, self.in_features)
+        weight = checked_fp8("weight", pair, shape, weight=True, device=x.device)
+        out = multiply(ops.gemm, quantize(rows), weight, out, hints=(True,))  # weights load early
         if self.bias is not None:
             out += self.bias
         return out.view(*x.shape[:-1], self.out_features)

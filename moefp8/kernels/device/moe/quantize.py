@@ -20,6 +20,8 @@ PER_BLOCK = SMALL_BLOCK // LANES * UNROLL
 
 @cute.kernel
 def quantize(spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort, job: Routing) -> None:
+    if cutlass.const_expr(spec.also == "nothing"):
+        ptx.start_next_kernel()  # a linear layer's weights depend on nothing that is still running
     ptx.wait_for_previous_kernel()
     block = cute.arch.block_idx()[0]
     if cutlass.const_expr(spec.also == "route and sort"):  # noqa: SIM102
