@@ -37,9 +37,7 @@ needs_their_transformers = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize(("version", "name"), INTERFACE)
-def test_a_released_call_still_binds(version, name, request):
-    if name == "moefp8.kernels:reads_mxfp4":
-        request.applymarker(pytest.mark.xfail(reason="exported, never documented, and now gone"))
+def test_a_released_call_still_binds(version, name):
     signature = inspect.signature(pkgutil.resolve_name(name))
     released = [p for p in INTERFACE[version, name] if not p[1].startswith("VAR_")]
     in_order = [p for p, kind, _ in released if kind == "POSITIONAL_OR_KEYWORD"]

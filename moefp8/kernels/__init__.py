@@ -22,6 +22,8 @@ from moefp8.kernels.tuning.catalogue import (
     served_specs,
 )
 
+reads_mxfp4 = expands  # its name in version 0.2
+
 __all__ = [
     "addressable",
     "addressable_weight",
@@ -45,6 +47,7 @@ __all__ = [
     "preload",
     "project",
     "quantize",
+    "reads_mxfp4",
     "route",
     "routed_experts",
     "router_specs",
