@@ -185,7 +185,7 @@ def test_each_bad_tensor_is_named(own):
         for spoilt, error in ((gate_up[i][:1], ValueError), (gate_up[i].double(), TypeError)):
             with pytest.raises(error, match=f"^{name} must have"):
                 QuantizedExperts(gate_up._replace(**{field.name: spoilt}), down)
-    other = next(each for each in FORMATS.values() if each.family != own.family)
+    other = next(each for each in FORMATS.values() if each.record is not own.record)
     with pytest.raises(TypeError, match=f"gate_up must be in {own.title} like down"):
         QuantizedExperts(random_quantized(other, 2, 512, 256), down)
     with pytest.raises(TypeError, match="down must be a weight record"):

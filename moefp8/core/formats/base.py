@@ -90,8 +90,8 @@ class Format(abc.ABC):
 
     @property
     def family(self) -> str:
-        """Formats that differ only in their settings share one, and share kernels."""
-        return self.name.partition("-")[0]
+        """Formats with one family share their kernels."""
+        return self.name
 
     @property
     def bits(self) -> float:

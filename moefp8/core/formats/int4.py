@@ -54,6 +54,10 @@ class _INT4(Format):
     record = INT4Tensor
     precision = "bf16"
 
+    @property
+    def family(self) -> str:
+        return "int4_zero" if len(self.fields) > 2 else "int4"
+
     def expand(self, weight: INT4Tensor) -> Tensor:
         codes = nibbles.grouped_values(weight.data, self.group, range(LARGEST + 1))
         codes -= INT4_ZERO if weight.zero is None else weight.zero[..., None]

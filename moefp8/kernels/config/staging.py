@@ -22,7 +22,7 @@ class Staging(NamedTuple):
     bits: int  # of a code
     planes: tuple[Plane, ...] = ()  # without any, the scales are float32, for 128 rows each
     tables: int = 0  # for an FP8 operand
-    varies: bool = False  # `Weights.shift` spaces the entries out, and a second plane may be absent
+    varies: bool = False  # `Weights.shift` spaces the entries out
     row_factors: bool = False  # a float32 for each row, which multiplies its sums
 
     @property
@@ -38,7 +38,8 @@ class Staging(NamedTuple):
 STAGINGS = {
     "fp8": Staging(8),
     "mxfp4": Staging(4, (Plane(1, STEP // MX_GROUP),), tables=32),
-    "int4": Staging(4, (Plane(2, STEP // OWN), Plane(1, STEP // OWN)), varies=True),
+    "int4": Staging(4, (Plane(2, STEP // OWN),), varies=True),
+    "int4_zero": Staging(4, (Plane(2, STEP // OWN), Plane(1, STEP // OWN)), varies=True),
     "nvfp4": Staging(4, (Plane(1, STEP // NV_GROUP),), tables=128, row_factors=True),
 }
 

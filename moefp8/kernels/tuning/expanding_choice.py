@@ -10,6 +10,7 @@ from moefp8.kernels.tuning.form import Form
 TOKEN_TILES = (8, 16, 32, 64, WIDE)
 TILE_ROWS = 24  # what a tile costs beyond its weights, in rows of them
 FEWEST_STAGES = 4
+HOT = 2.2  # deviations from the mean rows: for more, a second tile costs less than taller ones
 
 
 def spec(form: Form, tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool) -> GemmSpec:
@@ -33,7 +34,7 @@ def variants(form: Form, epilogue: Epilogue, gather: bool) -> list[GemmSpec]:
 def pick(form: Form, shape: Shape, epilogue: Epilogue, gather: bool, sms: int) -> GemmSpec:
     """A tile that holds even a hot expert, so that weights are expanded once, in full waves."""
     mean = shape.height(0)
-    hot = min(shape.most, mean + 3 * mean**0.5)
+    hot = min(shape.most, mean + HOT * mean**0.5)
     tile_m = next((m for m in TOKEN_TILES if m >= hot), WIDE)
 
     def cost(choice: GemmSpec) -> int:

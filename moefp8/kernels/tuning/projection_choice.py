@@ -9,7 +9,7 @@ from moefp8.kernels.config.spec import SHARED_BYTES
 
 HALF = SHARED_BYTES // 2 - 512  # of a multiprocessor, so that a neighbouring kernel fits beside it
 FEWEST_STAGES = 3  # that keep memory busy
-AHEAD = 16e6  # bytes to prefetch into L2, beyond what the stages hold
+AHEAD = 0e6  # bytes to prefetch into L2, beyond what the stages hold
 
 
 class ProjectionChoice(NamedTuple):

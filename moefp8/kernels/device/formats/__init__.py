@@ -20,7 +20,7 @@ For FP8 operands, unless its codes are that already:
 import importlib
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, select_
+from cutlass import Float32, Int32, Int64
 
 from moefp8.kernels.config.staging import STAGINGS, STEP
 from moefp8.kernels.device.isa import ptx
@@ -54,18 +54,9 @@ def shift(spec: Any, b: Any) -> Any:
     return b.shift if STAGINGS[spec.weights].varies else 0
 
 
-def has_plane(spec: Any, b: Any, index: int) -> Any:
-    """None if it is sure to."""
-    return b.more != 0 if index and STAGINGS[spec.weights].varies else None
-
-
-def plane_bytes(spec: Any, b: Any, rows: Any) -> Any:
+def plane_bytes(spec: Any, b: Any, rows: int) -> Any:
     """That the planes have for one step of this many rows."""
-    staging = STAGINGS[spec.weights]
-    if not staging.varies:
-        return rows * staging.plane_bytes()
-    sizes = (Int32(staging.plane_bytes(count)) for count in (2, 1))
-    return rows * (Int32(select_(b.more != 0, *sizes)) >> b.shift)
+    return rows * STAGINGS[spec.weights].plane_bytes() >> shift(spec, b)
 
 
 def plane_maps(spec: Any, b: Any, shape: list, box: Any) -> list[Any]:
@@ -73,11 +64,8 @@ def plane_maps(spec: Any, b: Any, shape: list, box: Any) -> list[Any]:
     (k, n, parts, experts), maps = shape, []
     for index, plane in enumerate(STAGINGS[spec.weights].planes):
         own = b.scales, b.scale_block_stride, b.scale_group_stride
-        if index:  # an absent plane's map is never used, but must be well formed
-            second = b.more, b.more_stride, b.more_group_stride
-            own = tuple(
-                Int64(select_(b.more != 0, *both)) for both in zip(second, own, strict=True)
-            )
+        if index:
+            own = b.more, b.more_stride, b.more_group_stride
         entries = k // (STEP // plane.entries) >> shift(spec, b)
         strides = [Int64(n) * plane.size if parts > 1 else own[1], *own[1:]]
         extents = [n, parts, entries, experts]

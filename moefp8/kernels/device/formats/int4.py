@@ -1,4 +1,8 @@
-"""INT4. A code in a float's low bits is that much above a round number. So is its zero point."""
+"""INT4 with the zero point 8.
+
+As BF16, a code in either nibble of the low byte is that many of the least number. So one
+multiply-add makes a weight, with one rounding, since 8 times a scale is exact.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,28 +15,38 @@ from moefp8.kernels.device.isa import halves, numerics
 from moefp8.kernels.device.isa import tops as running
 from moefp8.kernels.device.isa.numerics import BOTH
 
-BF16_UNIT = 1
+BF16_UNIT = 2.0**halves.HEADROOM
 TOP = INT4_TOP
-_BF16_128, _FP16_1024, _FP16_64 = 0x4300, 0x6400, 0x5400  # the last counts in the second nibble
+LEAST = (-133, -129)  # the exponent of a code of one, in each nibble
+_FP16_1024, _FP16_64 = 0x6400, 0x5400  # whose last places are those nibbles'
 
 
-def scales(entry: Callable[..., Int32], b: Any) -> tuple[Int32, Int32]:
-    """And the zero points. An absent plane gives zeros."""
-    return entry(0), entry(1) | Int32(select_(b.more == 0, INT4_ZERO * BOTH, Int32(0)))
+def scales(entry: Callable[..., Int32], b: Any) -> tuple[Int32, Any]:
+    """And the zero points."""
+    return entry(0), Int32(INT4_ZERO * BOTH)
 
 
-def bf16_factors(scales: tuple[Int32, Int32], b: Any) -> list[tuple[Int32, Int32]]:
-    pair, zeros = scales
+def in_bf16(pair: Int32, b: Any) -> Int32:
     (from_fp16,) = numerics.pack(numerics.unpack([pair], "float16"), "bfloat16")
-    pair = Int32(select_(b.scale_type == FLOAT16, from_fp16, pair))
-    zeros |= _BF16_128 * BOTH
-    return [(halves.twice(pair, row), halves.twice(zeros, row)) for row in range(2)]
+    return Int32(select_(b.scale_type == FLOAT16, from_fp16, pair))
 
 
-def as_bf16(words: list[Int32], factors: tuple[Int32, Int32]) -> list[Int32]:
-    scale, zero = factors
-    codes = [halves.masked(word >> 4 * m, 0xF, _BF16_128) for word in words for m in range(4)]
-    return [halves.times(halves.minus(pair, zero), scale) for pair in codes]
+def spread(words: list[Int32]) -> list[tuple[int, Int32]]:
+    """Each two codes in their dealt order, after the nibble that they are left in."""
+    both = [own for word in words for own in (word, word >> 8)]
+    return [(i, halves.masked(own, 0xF << 4 * i)) for own in both for i in range(2)]
+
+
+def bf16_factors(scales: tuple[Int32, Any], b: Any) -> list[list[Int32]]:
+    pair = in_bf16(scales[0], b)
+    steps = [halves.power(-least - halves.HEADROOM) for least in LEAST]
+    less_zero = halves.power(INT4_ZERO.bit_length() - 1 - halves.HEADROOM) | halves.SIGNS
+    pairs = [halves.times(pair, factor) for factor in (*steps, less_zero)]
+    return [[halves.twice(own, row) for own in pairs] for row in range(2)]
+
+
+def as_bf16(words: list[Int32], factors: list[Int32]) -> list[Int32]:
+    return [halves.fma(codes, factors[i], factors[2]) for i, codes in spread(words)]
 
 
 def _floats(pair: Int32, b: Any) -> list[Float32]:

@@ -148,7 +148,8 @@ def prefetch_bias(spec: GemmSpec, out: Output, tile: Tile) -> None:
 def bias_of(out: Output, tile: Tile, half: int, column: Int32) -> Float32:
     """Of gate or up, at a column of the tile."""
     row, column = out.bias.address + tile.expert * out.bias.stride, tile.column + column
-    return numerics.load_float(row, half * out.n + column, out.bias.type, column < out.n)
+    exists = (column < out.n) & (out.bias.address != 0)
+    return numerics.load_float(row, half * out.n + column, out.bias.type, exists)
 
 
 @cute.jit

@@ -17,6 +17,7 @@ from moefp8.kernels.device.gemm.pipeline import Stage
 from moefp8.kernels.device.isa import halves, mma, ptx
 
 PRODUCTS = 8  # of 16 channels, in one step
+BATCH = 4  # of those, that are started together
 
 
 def is_odd() -> Any:
@@ -33,8 +34,7 @@ def _scales(spec: GemmSpec, b: Any, stage: Stage, row: Int32, d: int) -> Any:
             spec.staging.planes[index].size,
             pipeline.entry(spec, b, stage, index, row, d, j),
         )
-        where = formats.has_plane(spec, b, index)
-        both = ptx.load(address, where=where) if size == 2 else ptx.load_low(address, 16, where)
+        both = ptx.load(address) if size == 2 else ptx.load_low(address, 16)
         orders = (0x1032, 0x3210) if size == 2 else (0x4041, 0x4140)
         return halves.bytes_of(both, 0, Int32(select_(is_odd(), *map(Int32, orders))))
 
@@ -73,12 +73,12 @@ def step(
         if u + 1 < len(work):
             ahead = _loaded(spec, b, stage, warp, *work[u + 1])
         words = formats.operand(spec, codes, own.bf16_factors(scales, b))
-        for first in range(0, PRODUCTS, spec.batch):
+        for first in range(0, PRODUCTS, BATCH):
             offsets = [
                 (2 * d + k // 4) * spec.tile_m * ROW_BYTES + k % 4 * 32
-                for k in range(first, first + spec.batch)
+                for k in range(first, first + BATCH)
             ]
-            some = words[4 * first : 4 * (first + spec.batch)]
+            some = words[4 * first : 4 * (first + BATCH)]
             values[p] = mma.add_products(values[p], some, tokens, offsets)
             mma.leave_running(1)
     done = mma.finish_products([value for each in values for value in each])

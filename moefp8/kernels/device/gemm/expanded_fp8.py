@@ -3,8 +3,6 @@
 The sums count in each row's running units: see `isa/tops.py`.
 """
 
-import functools
-import operator
 from typing import Any
 
 from cutlass import Constexpr, Float32, Int32, cute
@@ -18,7 +16,7 @@ from moefp8.kernels.device.isa import mma, ptx
 from moefp8.kernels.device.isa import tops as running
 from moefp8.kernels.device.isa.numerics import fma, times
 
-IN_FLIGHT = 64  # tokens, over all the products that are started before the first is waited for
+OVERLAPPED = 64  # tokens in a tile, up to which there are registers for two products
 
 
 def _row(part: Part, p: int) -> Int32:
@@ -28,9 +26,9 @@ def _row(part: Part, p: int) -> Int32:
 
 def _scales(spec: GemmSpec, b: Any, stage: Stage, part: Part, d: int, p: int) -> Any:
     def entry(index: int, j: int = 0) -> Int32:
-        size, where = spec.staging.planes[index].size, formats.has_plane(spec, b, index)
+        size = spec.staging.planes[index].size
         own = pipeline.entry(spec, b, stage, index, _row(part, 0), d, j) + p * MMA_ROWS * size
-        upper, lower = (ptx.load_low(own + r * size, 8 * size, where) for r in (0, 8))
+        upper, lower = (ptx.load_low(own + r * size, 8 * size) for r in (0, 8))
         return upper | lower << 16
 
     return formats.module_of(spec.weights).scales(entry, b)
@@ -69,33 +67,55 @@ def step(
 ) -> None:
     """For the first `width` tokens."""
     work = [(d, p) for d in range(spec.depth) for p in range(spec.passes)]
-    tokens, batch = mma.descriptor(stage.tokens), max(1, IN_FLIGHT // width)
-    module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
     ptx.wait(stage.full, phase)
-    scales = {unit: _scales(spec, b, stage, part, *unit) for unit in work}
-    for units in (work[i : i + batch] for i in range(0, len(work), batch)):
-        own: list[Any] = [None] * len(units)
-        if tops is not None:
-            # Each pass's tops before these units, and then each unit's own.
-            history = cute.make_rmem_tensor(spec.passes + len(units), Int32)
-            for i, p in enumerate([*range(spec.passes), *(p for _, p in units)]):
-                history[i] = tops[p]
-            exponents = [module.exponents(scales[unit], b) for unit in units]
-            _raise_tops(spec, sums, tops, history, units, exponents, width)
-            own = [history[spec.passes + j] for j in range(len(units))]
-        found = [module.fp8_factors(tables, own[j], scales[u], b) for j, u in enumerate(units)]
-        products: list[Float32] = []
-        for (d, p), rows in zip(units, found, strict=True):
-            words = _operand(spec, stage, part, d, p, rows)
-            products += mma.start_product_of(words, tokens + d * spec.tile_m * 8, width)
-        products = mma.finish_products(products)
-        for j, (d, p) in enumerate(units):
-            if tops is not None and len(units) > 1:  # few sums: a branch would cost more
-                _multiply(spec, sums, p, width, running.conversions(history[p], own[j]))
-                history[p] = own[j]
-            _add(spec, sums, stage, d, p, products[j * width // 2 : (j + 1) * width // 2])
+    scales = [_scales(spec, b, stage, part, *unit) for unit in work]
+    run = _overlapped if spec.tile_m <= OVERLAPPED else _in_turn
+    run(spec, b, sums, tops, part, stage, list(zip(work, scales, strict=True)), width)
     cute.arch.sync_warp()
     pipeline.release(spec, stage)
+
+
+def _start(spec: GemmSpec, stage: Stage, part: Part, unit: tuple, found: list, width: int) -> list:
+    tokens = mma.descriptor(stage.tokens) + unit[0] * spec.tile_m * 8
+    return mma.start_product_of(_operand(spec, stage, part, *unit, found), tokens, width)
+
+
+def _overlapped(
+    spec: GemmSpec, b: Any, sums: Any, tops: Any, part: Part, stage: Stage, work: list, width: int
+) -> None:
+    """Each product runs while the next is expanded. The sums are few, so they always convert."""
+    module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
+    changes = []
+    for (_, p), scales in work:
+        before = after = None if tops is None else tops[p]
+        if tops is not None:
+            tops[p] = after = running.raised(before, module.exponents(scales, b))
+        changes.append((before, after))
+
+    def start(j: int) -> list[Float32]:
+        found = module.fp8_factors(tables, changes[j][1], work[j][1], b)
+        return _start(spec, stage, part, work[j][0], found, width)
+
+    ahead = start(0)
+    for j, ((d, p), _) in enumerate(work):
+        product, is_last = ahead, j + 1 == len(work)
+        if not is_last:
+            ahead = start(j + 1)
+        if tops is not None:
+            _multiply(spec, sums, p, width, running.conversions(*changes[j]))
+        _add(spec, sums, stage, d, p, mma.finish_products(product, leaving=int(not is_last)))
+
+
+def _in_turn(
+    spec: GemmSpec, b: Any, sums: Any, tops: Any, part: Part, stage: Stage, work: list, width: int
+) -> None:
+    module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
+    for (d, p), scales in work:
+        if tops is not None:
+            _raise_tops(spec, sums, tops, p, module.exponents(scales, b), width)
+        found = module.fp8_factors(tables, None if tops is None else tops[p], scales, b)
+        product = _start(spec, stage, part, (d, p), found, width)
+        _add(spec, sums, stage, d, p, mma.finish_products(product))
 
 
 @cute.jit
@@ -103,30 +123,14 @@ def _raise_tops(
     spec: Constexpr[GemmSpec],
     sums: Any,
     tops: Any,
-    history: Any,
-    units: Constexpr[list],
-    exponents: list,
+    p: Constexpr[int],
+    exponents: Int32,
     width: Constexpr[int],
 ) -> None:
-    if _any_rises(tops, units, exponents):
-        _raise_each(spec, sums, tops, history, units, exponents, width)
-
-
-def _any_rises(tops: Any, units: list, exponents: list) -> Any:
-    changes = (
-        running.larger(tops[p], own) ^ tops[p] for (_, p), own in zip(units, exponents, strict=True)
-    )
-    return cute.arch.vote_any_sync(functools.reduce(operator.or_, changes) != 0)
-
-
-def _raise_each(
-    spec: GemmSpec, sums: Any, tops: Any, history: Any, units: list, exponents: list, width: int
-) -> None:
-    """Block by block, so that a row's bits do not depend on the stage's depth."""
-    for j, ((_, p), own) in enumerate(zip(units, exponents, strict=True)):
-        tops[p] = history[spec.passes + j] = running.raised(tops[p], own)
-        if len(units) == 1:
-            _multiply(spec, sums, p, width, running.conversions(history[p], tops[p]))
+    before = tops[p]
+    if cute.arch.vote_any_sync(running.larger(before, exponents) != before):
+        tops[p] = running.raised(before, exponents)
+        _multiply(spec, sums, p, width, running.conversions(before, tops[p]))
 
 
 def _multiply(spec: GemmSpec, sums: Any, p: int, width: int, rows: list[Float32]) -> None:

@@ -7,7 +7,7 @@ from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map as tma
 
 from moefp8.kernels.config.arguments import MASKED, Matrix, Problem
-from moefp8.kernels.config.spec import REGISTERS, WARP, WARPGROUP, WIDE, GemmSpec
+from moefp8.kernels.config.spec import REGISTERS, RESERVED, WARP, WARPGROUP, WIDE, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import (
@@ -74,7 +74,9 @@ def _take_roles(
 ) -> None:
     warp = cute.arch.warp_idx()
     math_warps = spec.math_groups * WARPGROUP // WARP
-    producer_registers = 56 if spec.gather else 40
+    producer_registers = 56 if spec.gather and spec.residents == 1 else 40
+    math_registers = (REGISTERS // spec.residents // 24 * 24 - producer_registers) // 16 * 8
+    shifts = spec.tile_m == WIDE or spec.residents > 1 or (spec.expands and spec.tile_m == 64)
     if warp == 0:
         if ptx.is_one_lane():
             pipeline.initialise(spec)
@@ -85,13 +87,13 @@ def _take_roles(
     _sync_cluster(spec)  # no barrier is used, from either block, before it exists
 
     if warp < math_warps:
-        if cutlass.const_expr(spec.tile_m == WIDE):
-            cute.arch.setmaxregister_increase((REGISTERS - producer_registers) // 2)
+        if cutlass.const_expr(shifts):
+            cute.arch.setmaxregister_increase(math_registers)
         if warp == 0:
             weight_loader.prefetch_weights(spec, problem, b)
         mainloop.multiply(spec, problem, b, out, warp)
     else:
-        if cutlass.const_expr(spec.tile_m == WIDE):
+        if cutlass.const_expr(shifts):
             cute.arch.setmaxregister_decrease(producer_registers)
         role = warp - math_warps
         if role == 0:
@@ -170,7 +172,7 @@ def launch_activating(
         block=((spec.math_groups + 1) * WARPGROUP, 1, 1),
         cluster=(spec.cluster, 1, 1) if spec.cluster > 1 else None,
         smem=spec.shared_bytes,
-        min_blocks_per_mp=2 if 2 * spec.shared_bytes + 1024 <= spec.shared_limit else 1,
+        min_blocks_per_mp=2 if 2 * spec.shared_bytes + RESERVED <= spec.shared_limit else 1,
         preferred_smem_carveout=100,
         stream=stream,
         use_pdl=not ptx.is_ada(),

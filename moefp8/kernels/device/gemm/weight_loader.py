@@ -98,15 +98,7 @@ def _load_weight_boxes(
             target += i * (entries * plane.size * spec.tile_n // across)
             # Under a policy of their own, they would fill L2, and push out weights not yet used.
             at = row, half, step * (entries >> formats.shift(spec, b)), expert
-            ptx.tma_load(
-                target,
-                stage.full,
-                maps[1 + index],
-                at,
-                policy,
-                False,
-                formats.has_plane(spec, b, index),
-            )
+            ptx.tma_load(target, stage.full, maps[1 + index], at, policy, both=False)
 
 
 def _copy_weights(

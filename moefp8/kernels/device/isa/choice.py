@@ -5,6 +5,7 @@ best, and so that "taken" and "dropped" can rank below every number.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -16,7 +17,8 @@ from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.numerics import across_lanes, larger, load_float
 
 WARP_BYTES = 12  # a score, a key and a spare word
-UNROLL = 8
+UNROLL, FEW = 8, 4  # experts that a lane has in hand
+NONE = UNROLL * WARP
 TAKEN = -(2**31)
 DROPPED = TAKEN + 1
 FLOAT_MAX = 3.4028234663852886e38
@@ -66,18 +68,47 @@ def _score(job: Routing, token: Int32, scores: Int32, keys: Int32) -> None:
     total = Float32(0)
     if job.scoring == SOFTMAX:
         top = across_lanes(top, larger, *ALL_LANES)
-        for e in cutlass.range(lane, job.experts, WARP):
-            total += cute.math.exp(ptx.load(scores + e * 4, Float32) - top)
+        for first in cutlass.range(lane, job.experts, FEW * WARP, unroll=1):
+            total = _add_powers(job, scores, first, top, total)
         total = across_lanes(total, operator.add, *ALL_LANES)
-    for e in cutlass.range(lane, job.experts, WARP):
-        logit, softmax = ptx.load(scores + e * 4, Float32), job.scoring == SOFTMAX
-        power = cute.math.exp(select_(softmax, logit - top, -logit))
-        score = Float32(select_(softmax, power, Float32(1)) / select_(softmax, total, 1 + power))
-        if job.scoring == SQRT_SOFTPLUS:
-            score = _sqrt_softplus(logit)
-        ptx.store(scores + e * 4, score)
-        ptx.store(keys + e * 4, _key(_finite(score + ptx.load(keys + e * 4, Float32))))
+    if job.scoring == SQRT_SOFTPLUS:
+        for first in cutlass.range(lane, job.experts, FEW * WARP, unroll=1):
+            _rescore(job, scores, keys, first, _sqrt_softplus)
+    else:
+        for first in cutlass.range(lane, job.experts, FEW * WARP, unroll=1):
+            _rescore(job, scores, keys, first, _share_of(job.scoring == SOFTMAX, top, total))
     cute.arch.sync_warp()
+
+
+def _own(job: Any, values: Int32, first: Int32) -> list[tuple[Int32, Float32]]:
+    """A lane's next few experts and their values: one at a time, a lone warp is slow."""
+    experts = [first + j * WARP for j in range(FEW)]
+    return [(e, ptx.load(values + e * 4, Float32, where=e < job.experts)) for e in experts]
+
+
+def _add_powers(job: Any, logits: Int32, first: Int32, top: Float32, total: Float32) -> Float32:
+    for e, logit in _own(job, logits, first):
+        total += Float32(select_(e < job.experts, cute.math.exp(logit - top), Float32(0)))
+    return total
+
+
+def _share_of(softmax: Any, top: Float32, total: Float32) -> Callable[[Float32], Float32]:
+    """Softmax, or else the sigmoid."""
+
+    def score(logit: Float32) -> Float32:
+        power = cute.math.exp(select_(softmax, logit - top, -logit))
+        return Float32(select_(softmax, power, Float32(1)) / select_(softmax, total, 1 + power))
+
+    return score
+
+
+def _rescore(job: Any, scores: Int32, keys: Int32, first: Int32, scoring: Callable) -> None:
+    """From logits and biases, to scores and keys."""
+    logits, biases = _own(job, scores, first), _own(job, keys, first)
+    for (e, logit), (_, bias) in zip(logits, biases, strict=True):
+        score = scoring(logit)
+        ptx.store(scores + e * 4, score, where=e < job.experts)
+        ptx.store(keys + e * 4, _key(_finite(score + bias)), where=e < job.experts)
 
 
 def _sqrt_softplus(logit: Float32) -> Float32:
@@ -129,13 +160,65 @@ def rank_experts(job: Routing, token: Int32, memory: Int32) -> Float32:
     _score(job, token, scores, keys)
     if job.top_groups < job.groups:
         _drop_groups(job, keys, spare)
+    if job.experts <= UNROLL * WARP:
+        _choose_in_registers(job, keys, spare)
+    else:
+        for k in cutlass.range(job.top_k, unroll=1):
+            expert = _best(keys, job.experts, Int32(-1))[1]
+            ptx.store(spare + k * 4, expert, where=cute.arch.lane_idx() == 0)
+            _mark_taken(keys + expert * 4)
     total = Float32(0)
-    for k in cutlass.range(job.top_k, unroll=1):
-        expert = _best(keys, job.experts, Int32(-1))[1]
-        total += ptx.load(scores + expert * 4, Float32)
-        ptx.store(spare + k * 4, expert, where=cute.arch.lane_idx() == 0)
-        _mark_taken(keys + expert * 4)
+    if job.normalize != 0:
+        for first in cutlass.range(0, job.top_k, UNROLL, unroll=1):
+            total = _add_scores(job, scores, spare, first, total)
     return Float32(select_(job.normalize != 0, total + 1e-20, Float32(1)))
+
+
+@cute.jit
+def _choose_in_registers(job: Routing, keys: Int32, chosen: Int32) -> None:
+    lane, own = cute.arch.lane_idx(), cute.make_rmem_tensor(UNROLL, Int32)
+    for j in cutlass.range_constexpr(UNROLL):
+        e = lane + j * WARP
+        own[j] = select_(
+            e < job.experts, ptx.load(keys + e * 4, where=e < job.experts), Int32(TAKEN)
+        )
+    for k in cutlass.range(job.top_k, unroll=1):
+        ptx.store(chosen + k * 4, _take_best(own), where=lane == 0)
+    cute.arch.sync_warp()
+
+
+def _tree(merge: Callable[[Any, Any], Any], values: list) -> Any:
+    middle = len(values) // 2
+    return (
+        merge(_tree(merge, values[:middle]), _tree(merge, values[middle:])) if middle else values[0]
+    )
+
+
+def _take_best(own: Any) -> Int32:
+    keys = [own[j] for j in range(UNROLL)]
+    experts = [cute.arch.lane_idx() + j * WARP for j in range(UNROLL)]
+    best = _tree(cutlass.max, keys)
+    top = cute.arch.warp_redux_sync(best, "max")
+    # A lane finds its own best while the warp finds the best of all.
+    first = _tree(
+        cutlass.min,
+        [Int32(select_(key == best, e, Int32(NONE))) for key, e in zip(keys, experts, strict=True)],
+    )
+    expert = cute.arch.warp_redux_sync(select_(best == top, first, Int32(NONE)), "min")
+    for j, e in enumerate(experts):
+        own[j] = select_(e == expert, Int32(TAKEN), keys[j])
+    return expert
+
+
+def _add_scores(job: Any, scores: Int32, chosen: Int32, first: Int32, total: Float32) -> Float32:
+    ranks = [first + j for j in range(UNROLL)]
+    experts = [ptx.load(chosen + k * 4, where=k < job.top_k) for k in ranks]
+    for score in [
+        ptx.load(scores + e * 4, Float32, where=k < job.top_k)
+        for k, e in zip(ranks, experts, strict=True)
+    ]:
+        total += score
+    return total
 
 
 def ranked(job: Any, memory: Int32, k: Int32, divisor: Float32) -> tuple[Int32, Float32]:

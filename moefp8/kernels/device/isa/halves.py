@@ -10,6 +10,7 @@ from moefp8.kernels.device.isa.ptx import asm
 # Codes become BF16 by moving their bits, which leaves them tiny, and their scales make up for it.
 # They make up for all but this power of two, so that a scale of up to as much does not overflow.
 HEADROOM = 32
+SIGNS = 0x8000 * BOTH
 
 
 def _signed(value: Any) -> Any:
@@ -39,13 +40,17 @@ def product(word: Int32, factor: int) -> Int32:
     return _word("mul.lo.u32 $0, $1, $2;", word, factor)
 
 
+def fma(a: Int32, b: Any, c: Any, kind: str = "bf16") -> Int32:
+    return _word(f"fma.rn.{kind}x2 $0, $1, $2, $3;", a, b, c)
+
+
 def times(a: Int32, b: Any, kind: str = "bf16") -> Int32:
-    return _word(f"fma.rn.{kind}x2 $0, $1, $2, $3;", a, b, 0x8000 * BOTH)
+    return fma(a, b, SIGNS, kind)  # Ampere and Ada have no plain product
 
 
 def minus(a: Int32, b: Int32, kind: str = "bf16") -> Int32:
     minus_one = 0xBF80 if kind == "bf16" else 0xBC00
-    return _word(f"fma.rn.{kind}x2 $0, $2, $3, $1;", a, b, minus_one * BOTH)
+    return fma(b, minus_one * BOTH, a, kind)
 
 
 def power(exponent: int) -> int:

@@ -125,8 +125,7 @@ def leave_running(groups: int) -> None:
     asm(f"wgmma.wait_group.sync.aligned {groups};")
 
 
-def finish_products(fragments: list[Float32]) -> list[Float32]:
-    outputs = [Float32] * len(fragments)
-    return asm(
-        "wgmma.wait_group.sync.aligned 0;", *fragments, outputs=outputs, in_place=len(fragments)
-    )
+def finish_products(fragments: list[Float32], leaving: int = 0) -> list[Float32]:
+    """`leaving` later groups of products may still run."""
+    text, outputs = f"wgmma.wait_group.sync.aligned {leaving};", [Float32] * len(fragments)
+    return asm(text, *fragments, outputs=outputs, in_place=len(fragments))

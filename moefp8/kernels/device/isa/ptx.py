@@ -76,9 +76,9 @@ def load(address: Any, kind: type = Int32, count: int = 1, where: Any = None) ->
     return asm(text, address, outputs=[kind] * count, where=where)
 
 
-def load_low(address: Int32, bits: int, where: Any = None) -> Int32:
+def load_low(address: Int32, bits: int) -> Int32:
     """8 or 16 bits of shared memory."""
-    return asm(f"ld.shared.u{bits} $0, [$1];", address, outputs=[Int32], where=where)
+    return asm(f"ld.shared.u{bits} $0, [$1];", address, outputs=[Int32])
 
 
 def _hint(keep: bool) -> tuple[str, str]:
@@ -283,7 +283,6 @@ def tma_load(
     at: Sequence[Any],
     policy: Int64,
     both: bool,
-    where: Any = None,
 ) -> None:
     """A box into this block's shared memory, or into that of `both` blocks of the cluster."""
     instruction = (
@@ -293,7 +292,7 @@ def tma_load(
     operands = f"[$0], [$2, {registers(4, len(at))}], [$1], {'mask, ' * both}$3"
     text = f"{instruction} {operands};"
     text = f"{{ .reg .b16 mask; mov.b16 mask, 3; {text} }}" if both else text
-    asm(text, target, barrier, tensor_map, policy, *at, where=where)
+    asm(text, target, barrier, tensor_map, policy, *at)
 
 
 def bulk_load(target: Int32, barrier: Int32, source: Int64, size: Int32, where: Any) -> None:

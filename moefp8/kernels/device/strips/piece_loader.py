@@ -121,9 +121,5 @@ def _load_slot(spec: StripSpec, b: Any, maps: tuple, own: Slot, place: tuple, st
     ptx.tma_load(own.codes, own.full, maps[0], (step * ROW_BYTES, *place), policy, both=False)
     for index, plane in enumerate(spec.staging.planes):
         entry = step * (plane.entries * pieces.depth(spec) >> formats.shift(spec, b))
-        target, exists = (
-            own.planes + pieces.plane_bytes(spec, index),
-            formats.has_plane(spec, b, index),
-        )
-        at = row, half, entry, expert
-        ptx.tma_load(target, own.full, maps[1 + index], at, policy, False, exists)
+        target = own.planes + pieces.plane_bytes(spec, index)
+        ptx.tma_load(target, own.full, maps[1 + index], (row, half, entry, expert), policy, False)

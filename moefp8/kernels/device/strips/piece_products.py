@@ -154,12 +154,12 @@ def _loaded(spec: StripSpec, b: Any, slot: Slot, d: int) -> tuple[list, Any]:
     def entry(index: int, j: int = 0) -> Any:
         if not spec.staging.planes:
             return ptx.load(slot.scale, Float32)
-        (size, entries), where = spec.staging.planes[index], formats.has_plane(spec, b, index)
+        size, entries = spec.staging.planes[index]
         number = (d * entries + own * (entries // 4) >> formats.shift(spec, b)) + j
         address = slot.planes + pieces.plane_bytes(spec, index) + (number * ROWS + rows[0]) * size
         if size == 2:
-            return ptx.load(address, where=where)
-        return halves.bytes_of(ptx.load_low(address, 16, where), 0, 0x4140)
+            return ptx.load(address)
+        return halves.bytes_of(ptx.load_low(address, 16), 0, 0x4140)
 
     chunks = [(4 * d + own) * count + i for i in range(count)]
     codes = [
