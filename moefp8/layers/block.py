@@ -45,12 +45,12 @@ def run(block: Block, x: Tensor) -> Tensor:
     if isinstance(shared, Shared):
         linears += [shared.gate, shared.up] + ([] if shared.share is None else [shared.share])
     logits, *rest = ops.project(x, linears, Fused(block.norm))
-    tokens = x if block.norm is None else rest.pop()
+    tokens = x if block.norm is None else rest[-1]
     added = x if block.residual else None
     if isinstance(shared, Shared):
-        gate, up, *share = rest
-        after = Fused(None, up, shared.activation, share[0] if share else None, added)
-        added = ops.project(gate, [shared.down], after)[0]
+        share = None if shared.share is None else rest[2]
+        after = Fused(None, rest[1], shared.activation, share, added)
+        added = ops.project(rest[0], [shared.down], after)[0]
     elif shared is not None:
         added = shared(tokens) if added is None else added + shared(tokens)
     return ops.routed_experts(tokens, logits, block.bias, block.rule, block.experts, added)

@@ -7,7 +7,7 @@ from typing import Any
 
 from cutlass import Constexpr, Float32, Int32, cute
 
-from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
+from moefp8.kernels.config.spec import MMA_ROWS, WIDE, GemmSpec
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.epilogues import Output, Part
@@ -16,7 +16,7 @@ from moefp8.kernels.device.isa import mma, ptx
 from moefp8.kernels.device.isa import tops as running
 from moefp8.kernels.device.isa.numerics import fma, times
 
-OVERLAPPED = 64  # tokens in a tile, up to which there are registers for two products
+OVERLAPPED = 48  # tokens, up to which a short tile has registers for two products
 
 
 def _row(part: Part, p: int) -> Int32:
@@ -69,15 +69,16 @@ def step(
     work = [(d, p) for d in range(spec.depth) for p in range(spec.passes)]
     ptx.wait(stage.full, phase)
     scales = [_scales(spec, b, stage, part, *unit) for unit in work]
-    run = _overlapped if spec.tile_m <= OVERLAPPED else _in_turn
+    run = _overlapped if width <= OVERLAPPED and spec.tile_m < WIDE else _in_turn
     run(spec, b, sums, tops, part, stage, list(zip(work, scales, strict=True)), width)
     cute.arch.sync_warp()
     pipeline.release(spec, stage)
 
 
 def _start(spec: GemmSpec, stage: Stage, part: Part, unit: tuple, found: list, width: int) -> list:
-    tokens = mma.descriptor(stage.tokens) + unit[0] * spec.tile_m * 8
-    return mma.start_product_of(_operand(spec, stage, part, *unit, found), tokens, width)
+    d, p = unit
+    tokens = mma.descriptor(stage.tokens) + d * spec.tile_m * 8
+    return mma.start_product_of(_operand(spec, stage, part, d, p, found), tokens, width)
 
 
 def _overlapped(
