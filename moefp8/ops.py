@@ -212,7 +212,7 @@ def _run_route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[
 def _run_experts(
     x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, out: Tensor | None = None
 ) -> Tensor:
-    if kernels.run_on(x.device):
+    if kernels.run_layer_on(x.device, layer.precision):
         return kernels.experts(x, ids, gates, layer, out=out)
     y = (quick.experts if quick.suits(x, layer) else reference.experts)(x, ids, gates, layer)
     return y if out is None else out.copy_(y)
@@ -226,7 +226,7 @@ def _run_routed_experts(
     layer: Experts,
     added: Tensor | None,
 ) -> Tensor:
-    if kernels.run_on(x.device):
+    if kernels.run_layer_on(x.device, layer.precision):
         return kernels.routed_experts(x, logits, bias, rule, layer, added)
     y = _run_experts(x, *_run_route(logits, bias, rule), layer)
     return y if added is None else y.add_(added)

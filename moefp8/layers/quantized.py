@@ -1,5 +1,6 @@
 """The expert layer, on weights of any format."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -330,6 +331,12 @@ def _unfused(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, *tracked: Te
     if x.is_meta and (layer.format != BLOCK_FP8 or layer.precision == "bf16"):
         return torch.empty_like(x)  # weights without values are not yet in FP8
     if layer.precision == "bf16":
+        if x.is_cuda:
+            warnings.warn(
+                'moefp8 takes its slow PyTorch path: with precision="bf16", the kernels need an '
+                "activation that is a moefp8.Activation",
+                stacklevel=1,
+            )
         return reference.experts(x, ids, gates, layer)
     if layer.format != BLOCK_FP8:
         raise TypeError(

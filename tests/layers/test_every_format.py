@@ -36,7 +36,7 @@ SOME = list(dict.fromkeys(own for family in FAMILIES.values() for own in (family
 every_format = pytest.mark.parametrize("own", FORMATS.values(), ids=FORMATS)
 some_formats = pytest.mark.parametrize("own", SOME, ids=[own.name for own in SOME])
 both_precisions = pytest.mark.parametrize("precision", PRECISIONS)
-pytestmark = pytest.mark.filterwarnings("ignore:.*holds its weights in FP8")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(holds its weights in FP8|slow PyTorch path)")
 
 
 def sized(own, *widths):
@@ -128,9 +128,7 @@ def test_copies_casts_and_state_dicts_keep_every_bit(device, own, precision, act
 
 @some_formats
 def test_the_weights_take_their_own_size(device, own):
-    if device == "cuda" and not kernels.expands(torch.device("cuda", 0)):
-        pytest.skip("this main loop holds the weights in FP8")
-    layer = random_layer(own, 2, 1024, 512, device)
+    layer = random_layer(own, 2, 1024, 512, device, precision="bf16")
     held = sum(p.untyped_storage().nbytes() for p in layer.parameters())
     assert 8 * held / (2 * 3 * 1024 * 512) < own.bits + 0.05
 
@@ -158,6 +156,8 @@ def test_the_compiler_sees_one_operation(own, precision):
 @some_formats
 @both_precisions
 def test_a_graph_replays_with_new_inputs_and_weights(own, precision):
+    if not kernels.run_layer_on(torch.device("cuda", 0), precision):
+        pytest.skip("this main loop has no kernel for it")
     layer, other = (random_layer(own, 6, 384, 256, "cuda", precision=precision) for _ in "ab")
     batch = random_batch(layer, 30)
     graph, y = graphs.capture(lambda: layer(*batch))

@@ -81,7 +81,7 @@ def path(device: torch.device) -> Path:
 
 
 def expands(device: torch.device) -> bool:
-    """Whether a device that runs the kernels has those for other formats than FP8."""
+    """Whether a device that runs the kernels has those that expand weights in registers."""
     return path(device).loop == "hopper"
 
 
@@ -101,3 +101,18 @@ def run_on(device: torch.device) -> bool:
             stacklevel=2,
         )
     return True
+
+
+@functools.cache
+def run_layer_on(device: torch.device, precision: str) -> bool:
+    """`run_on`, for an expert layer."""
+    if not run_on(device):
+        return False
+    if precision == "fp8" or expands(device):
+        return True
+    warnings.warn(
+        f"moefp8 takes its slow PyTorch path: the {path(device).loop} main loop has no kernel for "
+        'precision="bf16". With precision="fp8" it runs, on weights that it holds in FP8',
+        stacklevel=2,
+    )
+    return False

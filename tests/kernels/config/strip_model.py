@@ -1,10 +1,11 @@
 """One block of a strip kernel in the barrier model: its ring of stages, and its board."""
 
+import itertools
 from types import SimpleNamespace
 
 from barrier_model import Barrier, Block, Cluster, Violation
 
-from moefp8.kernels.config import strips
+from moefp8.kernels.config import pieces, strips
 from moefp8.kernels.config.protocol import Arrivals
 from moefp8.kernels.config.strips import SCALE_LANES, UNITS
 
@@ -68,3 +69,47 @@ class StripBlock(Cluster):
                 if any(rows.get(other) != strip for other in range(UNITS)):
                     raise Violation("the rows held the wrong data")
                 self.finished.append(strip)
+
+
+class PieceBlock(StripBlock):
+    """Where weights are expanded: `count` pieces of `units` stages, in rounds of `slots`."""
+
+    def __init__(self, spec, stages, slots, count, units, random):
+        self.spec, self.slots = spec, slots
+        super().__init__(stages, count, units, random)
+
+    def arrivals(self):
+        return super().arrivals()._replace(stage_full=pieces.full_arrivals(self.spec))
+
+    def loader(self):
+        ring, planes = self.block.ring(1), len(self.spec.staging.planes)
+        for first in range(0, self.count, self.slots):
+            own = range(first, min(first + self.slots, self.count))
+            for step in range(self.units):
+                stage, parity = next(ring)
+                yield self.may_fill(stage, parity)
+                stage.full.signal(1, len(own) * (1 + planes))
+                for piece, box in itertools.product(own, range(1 + planes)):
+                    yield
+                    self.copy(stage, (piece - first, box), (piece, step), size=1)
+                if not planes:
+                    self.copy(stage, "scales", (first, step), arrivals=UNITS)
+
+    def math(self, warp):
+        ring, boxes = self.block.ring(0), range(1 + len(self.spec.staging.planes))
+        for first in range(0, self.count, self.slots):
+            piece = first + warp
+            is_real = warp < self.slots and piece < self.count
+            for step in range(self.units):
+                stage, parity = next(ring)
+                yield stage.full.passed(parity)
+                stage.readers += 1
+                yield
+                held = [stage.content.get((warp, box)) == (piece, step) for box in boxes]
+                held += [stage.content.get("scales") == (first, step)] * (len(boxes) == 1)
+                if is_real and not all(held):
+                    raise Violation("a stage held the wrong data")
+                stage.readers -= 1
+                stage.empty.signal(1)
+            if is_real:
+                self.finished.append(piece)

@@ -7,8 +7,10 @@ from band_model import Grid
 from barrier_model import Violation
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strip_model import StripBlock
+from strip_model import PieceBlock, StripBlock
 
+from moefp8.kernels.config.spec import StripSpec
+from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.tuning import band_choice
 
 SEEDS = st.integers(0, 2**32)
@@ -32,6 +34,21 @@ def test_a_strip_kernels_protocol_is_sound(stages, count, units, seed):
 def test_the_sum_finds_every_band_whole(spec, rows, hidden, band, blocks, seed):
     summed = Grid(spec, rows, hidden, band, blocks, random.Random(seed)).run()
     assert sorted(summed) == list(range(-(-hidden // band)))
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    weights=st.sampled_from([*STAGINGS]),
+    stages=st.integers(1, 5),
+    slots=st.sampled_from([2, 4, 8]),
+    count=st.integers(0, 19),
+    steps=st.integers(1, 4),
+    seed=SEEDS,
+)
+def test_so_is_that_of_one_that_expands_weights(weights, stages, slots, count, steps, seed):
+    spec = StripSpec("bfloat16", None, weights, "bf16")
+    block = PieceBlock(spec, stages, slots, count, steps, random.Random(seed))
+    assert sorted(block.run()) == list(range(count))
 
 
 class DoesNotWaitForEmpty(StripBlock):

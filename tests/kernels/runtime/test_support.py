@@ -13,7 +13,7 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture
 def card(monkeypatch):
     def forget():
-        for function in (support.why_not, support.path, support.run_on):
+        for function in (support.why_not, support.path, support.run_on, support.run_layer_on):
             function.cache_clear()
 
     def claim(capability, loop="", cuda="13.0"):
@@ -91,3 +91,12 @@ def test_a_torch_whose_cuda_cannot_load_kernels_never_launches_one(card, cuda):
 def test_later_builds_for_cuda_12_run_kernels(card, cuda):
     card((9, 0), cuda=cuda)
     assert use_twice() == (True, [])
+
+
+def test_bf16_operands_take_the_twin_where_no_kernel_expands_weights(card):
+    card((9, 0))
+    assert support.run_layer_on(GPU, "bf16")
+    card((8, 9))
+    assert support.run_layer_on(GPU, "fp8")
+    with pytest.warns(UserWarning, match='portable main loop has no kernel for precision="bf16"'):
+        assert not support.run_layer_on(GPU, "bf16")

@@ -1,0 +1,58 @@
+"""The arithmetic by which threads share out weights that they expand."""
+
+import itertools
+
+import pytest
+from variants import everything, name
+
+from moefp8.core.formats import FORMATS
+from moefp8.kernels.config import pairs
+from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
+from moefp8.kernels.config.staging import STAGINGS, STEP, dealt
+
+BF16_GEMMS = [
+    spec
+    for spec in everything("hopper")
+    if isinstance(spec, GemmSpec) and (spec.weights, spec.operand) == ("fp8", "bf16")
+]
+
+
+@pytest.mark.parametrize("own", FORMATS.values(), ids=FORMATS)
+def test_a_stage_has_room_for_what_each_format_holds(own):
+    staging = STAGINGS[own.family]
+    planes = [field for field in own.fields[1:] if field.rows == 1 and field.channels]
+    assert staging.bits * own.codes_per_byte == 8
+    assert staging.row_factors == any(field.channels is None for field in own.fields)
+    for plane, field in zip(staging.planes, planes, strict=True):
+        assert plane.size == field.dtype.itemsize
+        assert (
+            plane.entries * field.channels in (STEP, 2 * STEP, 4 * STEP)[: 1 + 2 * staging.varies]
+        )
+
+
+def test_dealing_gives_each_thread_its_own_channels_where_the_mma_reads_them():
+    for q, word, i in itertools.product(range(4), range(4), range(8)):
+        channel = 32 * q + 8 * word + i
+        # A register has four FP8 values or two BF16, and the four threads' registers take turns.
+        assert dealt(channel) == 16 * (2 * word + i // 4) + 4 * q + i % 4
+        assert dealt(channel, "bf16") == 8 * (4 * word + i % 4) + 2 * q + i // 4
+
+
+@pytest.mark.parametrize("spec", BF16_GEMMS, ids=name)
+def test_the_pairs_cover_a_tile_once_and_find_their_columns_rows(spec):
+    places = list(itertools.product(range(4 * spec.math_groups), range(8), range(spec.passes)))
+    assert sorted(pairs.row(spec, *place) for place in places) == list(range(0, spec.tile_n, 2))
+    for warp, i, p in places:
+        row, column = pairs.row(spec, warp, i, p), pairs.column(spec, warp, i, p)
+        if spec.gated:  # a box has 64 gate rows and then their up rows
+            box, half = divmod(row // MMA_ROWS, 2)
+            assert (box * MMA_ROWS + row % MMA_ROWS, half) == (column, p)
+        else:
+            assert row == column
+
+
+def test_a_tall_tiles_warp_fills_whole_sectors_with_its_activations():
+    for spec in (s for s in BF16_GEMMS if s.activates and s.tile_m >= MMA_ROWS):
+        for warp in range(8):
+            columns = [pairs.column(spec, warp, i, 0) + h for i in range(8) for h in range(2)]
+            assert len({dealt(column, "bf16") // 16 for column in columns}) == 1
