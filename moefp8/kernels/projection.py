@@ -10,7 +10,7 @@ from moefp8.core.constants import ceil_div
 from moefp8.core.projection import Fused, Linear
 from moefp8.kernels.config import arguments, projection
 from moefp8.kernels.config.arguments import Projection
-from moefp8.kernels.config.spec import VECTOR, ProjectSpec
+from moefp8.kernels.config.spec import OVER_HALF, VECTOR, ProjectSpec
 from moefp8.kernels.extras import curve_of
 from moefp8.kernels.runtime import launch, memory, support
 from moefp8.kernels.tuning import projection_choice
@@ -67,7 +67,8 @@ def project(
         return None
     results = empty_projections(x, linears, fused)
     team_shift = (projection.WARPS // tokens).bit_length() - 1
-    size = projection.offsets(choice.stages, tokens, k, normed).end
+    # Blocks that start early would otherwise go in twos to the multiprocessors that are free first.
+    size = max(OVER_HALF, projection.offsets(choice.stages, tokens, k, normed).end)
     operands = (word for t in (x, fused.up, fused.gate, fused.residual) for word in _rows(t))
     job = Projection(tokens, k, strips, *choice, team_shift, size, *operands)
     if (norm := fused.norm) is not None:

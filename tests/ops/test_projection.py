@@ -80,7 +80,7 @@ def test_any_grid_and_ring_give_the_same_bits(dtype):
     rng = random.Random(1)
     for _ in range(30):
         case = random_case(rng, "cuda", dtype)
-        choice = ProjectionChoice(rng.choice([1, 3, 132]), rng.randint(1, 6), rng.randint(0, 9))
+        choice = ProjectionChoice(rng.choice([1, 3, 132]), rng.randint(1, 6))
         got = kernels.project(*case, choice)
         assert_right(got, *case)
         assert all(map(torch.equal, got, kernels.project(*case)))

@@ -12,6 +12,7 @@ DENSE, CONTIGUOUS, MASKED, LABELLED = range(4)  # GEMM layouts
 BFLOAT16, FLOAT16, FLOAT32 = range(3)  # for small tensors, whose type a kernel takes at run time
 SOFTMAX, SIGMOID, SQRT_SOFTPLUS = range(3)  # in the order of `core.routing.SCORINGS`
 SILU, CAPPED_SILU, GELU, RELU = range(4)  # the families of an activation's function
+IN_ORDER, DEALT, MIXED = range(3)  # a block's FP8 channels: see `staging.dealt`
 NO_LIMIT, LIMIT_BEFORE, LIMIT_AFTER = range(3)  # where it is clamped
 
 
@@ -102,7 +103,6 @@ class Projection(NamedTuple):
     strips: int  # of all parts
     blocks: int
     stages: int
-    ahead: int  # of a block's strips, to prefetch beyond its stages
     team_shift: int  # 2 ** this warps prepare a token
     shared_bytes: int
     x: Long
@@ -165,7 +165,7 @@ class Rows(NamedTuple):
     data: Long
     data_stride: Long
     scales: Long
-    dealt: int = 0  # each block's channels go in the order of `staging.dealt`
+    dealt: int = IN_ORDER
 
 
 class Sort(NamedTuple):

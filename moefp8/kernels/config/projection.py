@@ -27,7 +27,7 @@ class Offsets(NamedTuple):
     tokens: int
     norm: int  # its weight
     squares: int  # each warp's sum of them
-    board: int  # float32 [GROUP, WARPS, TOKENS, ROWS]
+    board: int  # float32 [GROUP, WARPS, tokens, ROWS]
     barriers: int
     end: int
 
@@ -41,5 +41,5 @@ def offsets(stages: int, tokens: int, k: int, normed: int) -> Offsets:
     norm = first + tokens * token_pitch(k)
     squares = norm + normed * 2 * k
     board = squares + WARPS * 4
-    barriers = board + GROUP * WARPS * TOKENS * ROWS * 4
+    barriers = board + GROUP * WARPS * tokens * ROWS * 4
     return Offsets(first, norm, squares, board, barriers, barriers + stages * 16)

@@ -24,6 +24,7 @@ WIDE = 128  # the token tile that is not swapped
 SHARED_BYTES = 232_448  # the most that one Hopper block may have
 PORTABLE_SHARED_BYTES = 101_376  # and one block on Ada or consumer Blackwell
 RESERVED = 1024  # bytes of shared memory that each block costs beyond its own
+OVER_HALF = (SHARED_BYTES - RESERVED) // 2 + 128  # two such blocks never share a multiprocessor
 REGISTERS = 504  # for one thread of each of a block's three warpgroups together, in eights
 SWIZZLE_BYTES = 1024  # after which the swizzle repeats, and so the alignment of a stage
 SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
@@ -71,7 +72,6 @@ class GemmSpec:
     banded: bool = False  # the layer's down GEMM, a band of columns at a time over all experts
     weights: str = "fp8"  # the family of their format
     operand: Operand = "fp8"  # what the tensor cores multiply
-    residents: int = 1  # blocks on a multiprocessor
 
     def __post_init__(self) -> None:
         widths = (128,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
@@ -159,11 +159,13 @@ class GemmSpec:
     def widths(self) -> range:
         """In tokens, of the products that it has code for. Expanding takes as long as 32 do."""
         least = min(32, self.group_tokens) if self.expands else self.run
-        return range(
-            least,
-            self.group_tokens + 1,
-            min(self.run, 32 if self.tile_m == WIDE and self.operand == "fp8" else 16),
-        )
+        coarse = self.tile_m == WIDE and self.operand == "fp8"  # whose code for each is long
+        return range(least, self.group_tokens + 1, min(self.run, 32 if coarse else 16))
+
+    @property
+    def shifts_registers(self) -> bool:
+        """Whether the loaders give theirs to the math warps."""
+        return self.tile_m >= (MMA_ROWS if self.expands else WIDE)
 
     @property
     def weight_row_bytes(self) -> int:
@@ -206,12 +208,7 @@ class GemmSpec:
 
     @cached_property
     def stages(self) -> int:
-        room = (
-            (self.shared_limit + RESERVED) // self.residents
-            - RESERVED
-            - self.buffers.end
-            - POST.end
-        )
+        room = self.shared_limit - self.buffers.end - POST.end
         return min(self.max_stages, room // (self.operands.end + self.notes.end))
 
     @property

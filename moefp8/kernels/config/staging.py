@@ -24,6 +24,7 @@ class Staging(NamedTuple):
     tables: int = 0  # for an FP8 operand
     varies: bool = False  # `Weights.shift` spaces the entries out
     row_factors: bool = False  # a float32 for each row, which multiplies its sums
+    mixed: bool = False  # as FP8, eight channels come out in the order 0 4 1 5 2 6 3 7
 
     @property
     def row_bytes(self) -> int:
@@ -38,19 +39,24 @@ class Staging(NamedTuple):
 STAGINGS = {
     "fp8": Staging(8),
     "mxfp4": Staging(4, (Plane(1, STEP // MX_GROUP),), tables=32),
-    "int4": Staging(4, (Plane(2, STEP // OWN),), varies=True),
-    "int4_zero": Staging(4, (Plane(2, STEP // OWN), Plane(1, STEP // OWN)), varies=True),
+    "int4": Staging(4, (Plane(2, STEP // OWN),), varies=True, mixed=True),
+    "int4_zero": Staging(
+        4, (Plane(2, STEP // OWN), Plane(1, STEP // OWN)), varies=True, mixed=True
+    ),
     "nvfp4": Staging(4, (Plane(1, STEP // NV_GROUP),), tables=128, row_factors=True),
 }
 
 
-def dealt(channel: Any, operand: str = "fp8") -> Any:
+def dealt(channel: Any, operand: str = "fp8", mixed: bool = False) -> Any:
     """Where a channel lies among a token's 128, beside expanded weights.
 
     Thread q of each four expands channels 32 q to 32 q + 31, as they lie in memory. The MMA sees
-    them in another order, and so the tokens are *dealt* to match. In FP8, fours stay together. In
-    BF16, a register holds channels c and c + 4, whose codes are in the two halves of a word.
+    them in another order, and so the tokens are *dealt* to match. In FP8, fours stay together,
+    unless they are `mixed`. In BF16, a register holds channels c and c + 4, whose codes are in the
+    two halves of a word.
     """
     if operand == "bf16":
         return (channel & 24) << 2 | (channel & 3) << 3 | (channel & 96) >> 4 | (channel & 4) >> 2
+    if mixed:
+        channel = channel & 120 | (channel & 3) << 1 | (channel & 4) >> 2
     return (channel & 24) << 2 | (channel & 4) << 2 | (channel & 96) >> 3 | channel & 3

@@ -14,6 +14,9 @@ from typing import ClassVar, NamedTuple
 from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div, round_up
 from moefp8.kernels.config.arguments import (
     CONTIGUOUS,
+    DEALT,
+    IN_ORDER,
+    MIXED,
     Combine,
     Finish,
     Matrix,
@@ -33,7 +36,7 @@ from moefp8.kernels.config.spec import (
     QuantizeSpec,
     Spec,
 )
-from moefp8.kernels.config.staging import OPERAND_BYTES
+from moefp8.kernels.config.staging import OPERAND_BYTES, STAGINGS
 from moefp8.kernels.plans.call import Addresses, Sizes
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning.form import Form
@@ -124,6 +127,7 @@ def _products(plan: GroupedPlan, call: Addresses, at: Scratch) -> Iterator[tuple
     tokens, top_k, experts, hidden, inter = plan.sizes
     slots, form, extras = tokens * top_k, plan.form, call.extras
     x_row, h_row = (blocks(k) * SCALE_BLOCK * OPERAND_BYTES[form.operand] for k in (hidden, inter))
+    dealing = (MIXED if STAGINGS[form.weights].mixed else DEALT) if form.expands else IN_ORDER
     y_row = 2 * round_up(hidden, VECTOR)
     x = Matrix(at.x, x_row, x_row, at.x_scales, 0, 4 * blocks(hidden), 4)
     h = Matrix(at.h, h_row, h_row, at.h_scales, 0, 4, 4 * slots)
@@ -166,7 +170,7 @@ def _products(plan: GroupedPlan, call: Addresses, at: Scratch) -> Iterator[tuple
     if plan.slices > 1:
         yield CountSpec(), (order,)
 
-    rows = Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales, form.expands)
+    rows = Rows(tokens, hidden, 1, call.x, call.x_stride, at.x, x_row, at.x_scales, dealing)
     quantize = QuantizeSpec(
         plan.dtype, "route and sort" if call.routing.tokens else "sort", form.operand
     )
@@ -179,9 +183,7 @@ def _products(plan: GroupedPlan, call: Addresses, at: Scratch) -> Iterator[tuple
         width = inter if kind == "ungated" else 2 * inter
         sums = Matrix(at.gate_up, 0, 4 * width)
         yield first.spec, (problem(first, width, hidden, False), x, call.gate_up, sums)
-        rows = Rows(
-            slots, inter, slots, at.gate_up, 4 * width, at.h, h_row, at.h_scales, form.expands
-        )
+        rows = Rows(slots, inter, slots, at.gate_up, 4 * width, at.h, h_row, at.h_scales, dealing)
         yield ActivateSpec(kind), (rows, order, *activation)
 
     y = Matrix(at.y, y_row, y_row)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from moefp8.core.constants import SCALE_BLOCK, round_up
 from moefp8.kernels.config.arguments import Strips
-from moefp8.kernels.config.spec import VECTOR, Float, Spec
+from moefp8.kernels.config.spec import OVER_HALF, VECTOR, Float, Spec
 from moefp8.kernels.plans.call import Addresses, Sizes
 from moefp8.kernels.runtime import launch
 from moefp8.kernels.tuning import strip_choice
@@ -34,6 +34,8 @@ class StripPlan:
         extras, h_row = call.extras, self.scratch_bytes // tokens
         specs = strip_choice.specs(self.form, self.dtype)
         sizes = strip_choice.shared_bytes(choice, specs, top_k, hidden, inter)
+        if call.routing.tokens:  # it starts early, and should still have a multiprocessor a block
+            sizes[0] = max(sizes[0], OVER_HALF)
         first = Strips(
             tokens=tokens,
             top_k=top_k,

@@ -5,17 +5,14 @@ from typing import NamedTuple
 
 from moefp8.core.constants import ceil_div
 from moefp8.kernels.config import projection
-from moefp8.kernels.config.spec import SHARED_BYTES
+from moefp8.kernels.config.spec import OVER_HALF, SHARED_BYTES
 
-HALF = SHARED_BYTES // 2 - 512  # of a multiprocessor, so that a neighbouring kernel fits beside it
 FEWEST_STAGES = 3  # that keep memory busy
-AHEAD = 0e6  # bytes to prefetch into L2, beyond what the stages hold
 
 
 class ProjectionChoice(NamedTuple):
     blocks: int
     stages: int
-    ahead: int  # strips of each block
 
 
 @functools.lru_cache(maxsize=1024)
@@ -24,9 +21,8 @@ def choose(tokens: int, k: int, strips: int, normed: bool, sms: int) -> Projecti
     rounds = ceil_div(strips, sms)
     blocks, needed = ceil_div(strips, rounds), rounds * ceil_div(k, projection.CHANNELS)
     fixed, each = (projection.offsets(stages, tokens, k, normed).end for stages in (0, 1))
-    for room in (HALF, SHARED_BYTES):
+    for room in (OVER_HALF, SHARED_BYTES):  # the first leaves room for a strip kernel
         stages = min(needed, (room - fixed) // (each - fixed))
         if stages >= min(needed, FEWEST_STAGES):
-            ahead = int(AHEAD / (blocks * projection.ROWS * 2 * k))
-            return ProjectionChoice(blocks, stages, min(rounds, ahead))
+            return ProjectionChoice(blocks, stages)
     return None

@@ -11,6 +11,7 @@ from moefp8.kernels.tuning.form import Form
 MOST_TOKENS = 4
 MOST_UNITS = 256  # in a strip: their vector and their products must leave room for the stages
 REPEATED = 5e6  # bytes of weights that may be read twice, for the time that fewer launches save
+MOST_EXPANDED = 130e6  # bytes of weights, beyond which the GEMMs' faster expanding is worth more
 RESIDENT = 16e6  # bytes of down weights that the stages of all blocks hold, nearly
 AHEAD = 2e6  # bytes of those to prefetch, or twice that for one token's longer vector
 ALONE = 10  # stages of a kernel that does not share its multiprocessor with the other
@@ -70,6 +71,8 @@ def choose(
     ):
         return None
     both, matrix = specs(form, dtype), hidden * inter * size
+    if form.expands and 3 * tokens * top_k * matrix > MOST_EXPANDED:
+        return None
     height = strips.ROWS // (1 + (both[0].gated and not form.expands))
     counts = top_k * ceil_div(inter, height), ceil_div(hidden, strips.ROWS)
     # As few blocks as take the same number of rounds, so that they end together.

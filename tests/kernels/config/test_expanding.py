@@ -35,6 +35,7 @@ def test_dealing_gives_each_thread_its_own_channels_where_the_mma_reads_them():
         channel = 32 * q + 8 * word + i
         # A register has four FP8 values or two BF16, and the four threads' registers take turns.
         assert dealt(channel) == 16 * (2 * word + i // 4) + 4 * q + i % 4
+        assert dealt(channel, mixed=True) == dealt(channel - i + (0, 4, 1, 5, 2, 6, 3, 7).index(i))
         assert dealt(channel, "bf16") == 8 * (4 * word + i % 4) + 2 * q + i // 4
 
 

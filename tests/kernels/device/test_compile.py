@@ -58,9 +58,7 @@ def test_the_kernel_compiles_cleanly(spec, tmp_path):
     if isinstance(spec, GemmSpec):
         assert not is_serialised(code)
         assert "UTMALDG" in code and ("MULTICAST" in code) == (spec.share != "none")
-        assert ("USETMAXREG" in code) == (
-            spec.tile_m >= (64 if spec.expands else 128) or spec.residents > 1
-        )
+        assert ("USETMAXREG" in code) == (spec.tile_m >= (64 if spec.expands else 128))
         assert "CCTL.IVALL" in code  # before the scheduler reads sizes that it has not waited for
         assert spec.stages >= 3 and spec.shared_bytes <= SHARED_BYTES
     if isinstance(spec, StripSpec):

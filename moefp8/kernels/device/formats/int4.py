@@ -72,11 +72,8 @@ def as_fp8(words: list[Int32], factors: tuple) -> list[Int32]:
     """By way of FP16, which holds each value all but exactly."""
     step, *zeros = factors
     fours = []
-    for word in words:
-        mixed = []  # channels 0 4 1 5, and 2 6 3 7
-        for own in (word, word >> 8):
-            codes = halves.masked(own, 0xF, _FP16_1024), halves.masked(own, 0xF0, _FP16_64)
-            values = (halves.minus(*both, "f16") for both in zip(codes, zeros, strict=True))
-            mixed.append(halves.to_fp8(*(halves.times(value, step, "f16") for value in values)))
-        fours += [halves.bytes_of(mixed[0], mixed[1], selector) for selector in (0x6420, 0x7531)]
+    for own in (own for word in words for own in (word, word >> 8)):
+        codes = halves.masked(own, 0xF, _FP16_1024), halves.masked(own, 0xF0, _FP16_64)
+        values = (halves.minus(*both, "f16") for both in zip(codes, zeros, strict=True))
+        fours.append(halves.to_fp8(*(halves.times(value, step, "f16") for value in values)))
     return fours

@@ -292,7 +292,7 @@ def swapped_activation(
     _sync_math_warps()
     channel, further = warp * 16 + lane // 4, 8
     if spec.expands:
-        channel, further = dealt(channel), dealt(further)
+        channel, further = dealt(channel, mixed=spec.staging.mixed), dealt(further)
     start = out.matrix.address + tile.column + channel
     inverses = []
     for first in range(0, tokens, WARP):  # each warp works every scale out, a lane to a token

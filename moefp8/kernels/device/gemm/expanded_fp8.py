@@ -3,8 +3,11 @@
 The sums count in each row's running units: see `isa/tops.py`.
 """
 
+import functools
+import operator
 from typing import Any
 
+import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.kernels.config.spec import MMA_ROWS, WIDE, GemmSpec
@@ -86,25 +89,46 @@ def _overlapped(
 ) -> None:
     """Each product runs while the next is expanded. The sums are few, so they always convert."""
     module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
-    changes = []
-    for (_, p), scales in work:
-        before = after = None if tops is None else tops[p]
-        if tops is not None:
-            tops[p] = after = running.raised(before, module.exponents(scales, b))
-        changes.append((before, after))
+    passes, history = [p for (_, p), _ in work], None
+    if tops is not None:  # each pass's tops before this stage, and then each product's own
+        history = cute.make_rmem_tensor(spec.passes + len(work), Int32)
+        for i, p in enumerate([*range(spec.passes), *passes]):
+            history[i] = tops[p]
+        exponents = [module.exponents(scales, b) for _, scales in work]
+        _raise_history(spec, tops, history, passes, exponents)
 
     def start(j: int) -> list[Float32]:
-        found = module.fp8_factors(tables, changes[j][1], work[j][1], b)
-        return _start(spec, stage, part, work[j][0], found, width)
+        own = None if history is None else history[spec.passes + j]
+        return _start(
+            spec, stage, part, work[j][0], module.fp8_factors(tables, own, work[j][1], b), width
+        )
 
     ahead = start(0)
     for j, ((d, p), _) in enumerate(work):
         product, is_last = ahead, j + 1 == len(work)
         if not is_last:
             ahead = start(j + 1)
-        if tops is not None:
-            _multiply(spec, sums, p, width, running.conversions(*changes[j]))
+        if history is not None:  # the passes take turns
+            _multiply(
+                spec, sums, p, width, running.conversions(history[j], history[spec.passes + j])
+            )
         _add(spec, sums, stage, d, p, mma.finish_products(product, leaving=int(not is_last)))
+
+
+@cute.jit
+def _raise_history(
+    spec: Constexpr[GemmSpec], tops: Any, history: Any, passes: Constexpr[list], exponents: list
+) -> None:
+    """Step by step, so that a row's bits do not depend on the stage's depth."""
+    if _any_rises([tops[p] for p in passes], exponents):
+        for j in cutlass.range_constexpr(len(passes)):
+            tops[passes[j]] = running.raised(tops[passes[j]], exponents[j])
+            history[spec.passes + j] = tops[passes[j]]
+
+
+def _any_rises(tops: list[Int32], exponents: list[Int32]) -> Any:
+    changes = (running.larger(top, own) ^ top for top, own in zip(tops, exponents, strict=True))
+    return cute.arch.vote_any_sync(functools.reduce(operator.or_, changes) != 0)
 
 
 def _in_turn(
@@ -129,7 +153,7 @@ def _raise_tops(
     width: Constexpr[int],
 ) -> None:
     before = tops[p]
-    if cute.arch.vote_any_sync(running.larger(before, exponents) != before):
+    if _any_rises([before], [exponents]):
         tops[p] = running.raised(before, exponents)
         _multiply(spec, sums, p, width, running.conversions(before, tops[p]))
 

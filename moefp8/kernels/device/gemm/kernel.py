@@ -7,7 +7,7 @@ from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map as tma
 
 from moefp8.kernels.config.arguments import MASKED, Matrix, Problem
-from moefp8.kernels.config.spec import REGISTERS, RESERVED, WARP, WARPGROUP, WIDE, GemmSpec
+from moefp8.kernels.config.spec import REGISTERS, RESERVED, WARP, WARPGROUP, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import (
@@ -74,9 +74,7 @@ def _take_roles(
 ) -> None:
     warp = cute.arch.warp_idx()
     math_warps = spec.math_groups * WARPGROUP // WARP
-    producer_registers = 56 if spec.gather and spec.residents == 1 else 40
-    math_registers = (REGISTERS // spec.residents // 24 * 24 - producer_registers) // 16 * 8
-    shifts = spec.tile_m == WIDE or spec.residents > 1 or (spec.expands and spec.tile_m == 64)
+    producer_registers = 56 if spec.gather else 40
     if warp == 0:
         if ptx.is_one_lane():
             pipeline.initialise(spec)
@@ -87,13 +85,13 @@ def _take_roles(
     _sync_cluster(spec)  # no barrier is used, from either block, before it exists
 
     if warp < math_warps:
-        if cutlass.const_expr(shifts):
-            cute.arch.setmaxregister_increase(math_registers)
+        if cutlass.const_expr(spec.shifts_registers):
+            cute.arch.setmaxregister_increase((REGISTERS - producer_registers) // 2)
         if warp == 0:
             weight_loader.prefetch_weights(spec, problem, b)
         mainloop.multiply(spec, problem, b, out, warp)
     else:
-        if cutlass.const_expr(shifts):
+        if cutlass.const_expr(spec.shifts_registers):
             cute.arch.setmaxregister_decrease(producer_registers)
         role = warp - math_warps
         if role == 0:

@@ -26,6 +26,11 @@ def bytes_of(low: Int32, high: Any, selector: Any) -> Int32:
     return _word("prmt.b32 $0, $1, $2, $3;", low, high, selector)
 
 
+def mixed(words: list[Int32]) -> list[Int32]:
+    """Eight bytes in the order 0 4 1 5 2 6 3 7."""
+    return [bytes_of(words[0], words[1], selector) for selector in (0x5140, 0x7362)]
+
+
 def twice(pair: Int32, half: int) -> Int32:
     return bytes_of(pair, 0, 0x3232 if half else 0x1010)
 

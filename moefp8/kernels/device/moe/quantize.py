@@ -6,10 +6,10 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div, round_up
-from moefp8.kernels.config.arguments import Routing, Rows, Sort
+from moefp8.kernels.config.arguments import IN_ORDER, MIXED, Routing, Rows, Sort
 from moefp8.kernels.config.spec import SMALL_BLOCK, VECTOR, QuantizeSpec
 from moefp8.kernels.config.staging import dealt
-from moefp8.kernels.device.isa import numerics, ptx
+from moefp8.kernels.device.isa import halves, numerics, ptx
 from moefp8.kernels.device.isa.numerics import SIZE
 from moefp8.kernels.device.moe import route, sort
 
@@ -75,9 +75,17 @@ def store_quantized(
         cute.arch.thread_idx()[0] % LANES * VECTOR,
         rows.data + row * rows.data_stride + column,
     )
-    ptx.store(start, *data, where=exists & (rows.dealt == 0) & (column < round_up(rows.width, 16)))
-    for word, further in zip(data, (0, dealt(4)), strict=True):
-        ptx.store(start + (dealt(own) - own) + further, word, where=exists & (rows.dealt != 0))
+    ptx.store(
+        start, *data, where=exists & (rows.dealt == IN_ORDER) & (column < round_up(rows.width, 16))
+    )
+    dealt_data = [
+        Int32(select_(rows.dealt == MIXED, *both))
+        for both in zip(halves.mixed(data), data, strict=True)
+    ]
+    for word, further in zip(dealt_data, (0, dealt(4)), strict=True):
+        ptx.store(
+            start + (dealt(own) - own) + further, word, where=exists & (rows.dealt != IN_ORDER)
+        )
     group = numerics.quotient(row, rows.group)
     at = (group * blocks(rows.width) + column // SCALE_BLOCK - group) * rows.group + row
     ptx.store(rows.scales + Int64(at) * 4, scale, where=exists & (own == 0))

@@ -80,15 +80,12 @@ def _row_of(parts: tuple, strip: Int32, within: Int32) -> tuple[Int64, Any]:
 @cute.jit
 def _load_weights(job: Projection, parts: tuple) -> None:
     lane, block = cute.arch.lane_idx(), cute.arch.block_idx()[0]
-    index, phase, loaded = Int32(0), Int32(1), Int32(0)
+    index, phase = Int32(0), Int32(1)
     for strip in cutlass.range(block, job.strips, job.blocks, unroll=1):
         source, exists = _row_of(parts, strip, lane)
         exists &= lane < ROWS
         rows = numerics.count_lanes(exists)
         for first in cutlass.range(0, job.k, CHANNELS, unroll=1):
-            if loaded == job.stages:  # the ring is full, and L2 can take what follows
-                _prefetch(job, parts, strip, first)
-            loaded += 1
             size, (full, empty) = 2 * cutlass.min(job.k - first, CHANNELS), _barriers(job, index)
             ptx.wait(empty, phase)
             if lane == 0:
@@ -101,17 +98,6 @@ def _load_weights(job: Projection, parts: tuple) -> None:
 
 
 @cute.jit
-def _prefetch(job: Projection, parts: tuple, strip: Int32, first: Int32) -> None:
-    """From these channels of this strip on, `job.ahead` strips."""
-    lane = cute.arch.lane_idx()
-    for turn in cutlass.range(lane // ROWS, job.ahead, WARP // ROWS, unroll=1):
-        own, start = strip + turn * job.blocks, Int32(select_(turn == 0, first, Int32(0)))
-        source, exists = _row_of(parts, own, lane % ROWS)
-        ptx.prefetch(source + 2 * start, 2 * (job.k - start), exists & (own < job.strips))
-    cute.arch.sync_warp()
-
-
-@cute.jit
 def _multiply(spec: Constexpr[ProjectSpec], job: Projection, curve: Curve, parts: tuple) -> None:
     tokens.fetch_norm(job)
     block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
@@ -121,7 +107,7 @@ def _multiply(spec: Constexpr[ProjectSpec], job: Projection, curve: Curve, parts
     tokens.prepare(spec, job, curve)
     index, phase, board = Int32(0), Int32(0), tokens.addresses(job).board
     for group in cutlass.range(block, job.strips, GROUP * job.blocks, unroll=1):
-        entry = board + thread * 8
+        entry = board + cute.arch.warp_idx() * _warp_bytes(job) + cute.arch.lane_idx() * 8
         for _strip in cutlass.range(
             group, cutlass.min(group + GROUP * job.blocks, job.strips), job.blocks, unroll=1
         ):
@@ -130,18 +116,22 @@ def _multiply(spec: Constexpr[ProjectSpec], job: Projection, curve: Curve, parts
             for first in cutlass.range(0, job.k, CHANNELS, unroll=1):
                 _step(spec, job, index, phase, first, sums)
                 index, phase = _advance(job, index, phase)
-            ptx.store(
-                entry,
-                *(
-                    plus(plus(sums[i], sums[4 + i]), plus(sums[8 + i], sums[12 + i]))
-                    for i in range(2)
-                ),
-            )
-            entry += WARPS * WARP * 8
+            _post(job, entry, sums)
+            entry += WARPS * _warp_bytes(job)
         tokens.sync()
         _finish(spec, job, parts, group + own, terms)
         terms = _terms(spec, job, parts, group + GROUP * job.blocks + own)
         tokens.sync()  # the board is free
+
+
+def _warp_bytes(job: Any) -> Int32:
+    """On the board, for one strip."""
+    return job.tokens * ROWS * 4
+
+
+def _post(job: Any, entry: Int32, sums: Any) -> None:
+    own = (plus(plus(sums[i], sums[4 + i]), plus(sums[8 + i], sums[12 + i])) for i in range(2))
+    ptx.store(entry, *own, where=cute.arch.lane_idx() // 4 < job.tokens)
 
 
 def _step(spec: ProjectSpec, job: Any, index: Int32, phase: Int32, first: Int32, sums: Any) -> None:
@@ -190,8 +180,9 @@ def _terms(spec: ProjectSpec, job: Any, parts: tuple, strip: Int32) -> tuple:
 def _finish(spec: ProjectSpec, job: Any, parts: tuple, strip: Int32, terms: tuple) -> None:
     (part, token, row, exists), (value, gate, residual) = _place(job, parts, strip), terms
     thread, size = cute.arch.thread_idx()[0], ROWS * TOKENS
-    first = tokens.addresses(job).board + (thread // size * WARPS * size + thread % size) * 4
-    for other in [ptx.load(first + warp * size * 4, Float32) for warp in range(WARPS)]:
+    first = tokens.addresses(job).board + thread // size * WARPS * _warp_bytes(job)
+    places = [first + thread % size * 4 + warp * _warp_bytes(job) for warp in range(WARPS)]
+    for other in [ptx.load(place, Float32, where=exists) for place in places]:
         value = plus(value, other)
     wide, narrow = part.type == FLOAT32, through(value, spec.dtype)
     sigmoid = through(numerics.reciprocal(1 + cute.math.exp(-gate)), spec.dtype)

@@ -14,7 +14,7 @@ from moefp8.kernels.config.arguments import Strips
 from moefp8.kernels.config.spec import VECTOR, StripSpec
 from moefp8.kernels.config.staging import OPERAND_BYTES, STEP, dealt
 from moefp8.kernels.config.strips import MATH_THREADS, UNITS
-from moefp8.kernels.device.isa import mma, numerics, ptx
+from moefp8.kernels.device.isa import halves, mma, numerics, ptx
 from moefp8.kernels.device.isa.mma import CHUNK
 from moefp8.kernels.device.isa.numerics import SIZE
 
@@ -96,6 +96,7 @@ def _write(
     inside = unit < (units if spec.expands else round_up(units, UNITS))
     if spec.operand == "fp8":
         data, scale = numerics.quantized(values, left)
+        data = halves.mixed(data) if spec.staging.mixed else data
         ptx.store(start + at.vector_scales + unit * 4, scale, where=inside & (lane == 0))
     else:
         data = numerics.paired(values, left)
