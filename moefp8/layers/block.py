@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moefp8 import ops
+from moefp8 import ops, reference
 from moefp8.core.activation import Activation
 from moefp8.core.experts import Experts
 from moefp8.core.projection import Fused, Linear, RMSNorm
@@ -30,7 +30,7 @@ class Shared(NamedTuple):
 class Block(NamedTuple):
     """`x + experts(n) + shared(n)`, for `n = norm(x)`."""
 
-    router: Linear
+    router: Linear | Callable[[Tensor], Tensor]  # for the logits
     bias: Tensor | None  # that moves the choice
     rule: RoutingRule
     experts: Experts  # with a fusable activation
@@ -41,16 +41,20 @@ class Block(NamedTuple):
 
 def run(block: Block, x: Tensor) -> Tensor:
     """For checked x [T, H]."""
-    shared, linears = block.shared, [block.router]
+    router, shared, norm = block.router, block.shared, block.norm
+    linears = []
     if isinstance(shared, Shared):
         linears += [shared.gate, shared.up] + ([] if shared.share is None else [shared.share])
-    logits, *rest = ops.project(x, linears, Fused(block.norm))
-    tokens = x if block.norm is None else rest[-1]
+    if isinstance(router, Linear):
+        linears.append(router)
+    results = ops.project(x, linears, Fused(norm)) if linears else []
+    tokens = x if norm is None else results[-1] if linears else reference.normed(x, norm)
+    logits = results[len(linears) - 1] if isinstance(router, Linear) else router(tokens)
     added = x if block.residual else None
     if isinstance(shared, Shared):
-        share = None if shared.share is None else rest[2]
-        after = Fused(None, rest[1], shared.activation, share, added)
-        added = ops.project(rest[0], [shared.down], after)[0]
+        share = None if shared.share is None else results[2]
+        after = Fused(None, results[1], shared.activation, share, added)
+        added = ops.project(results[0], [shared.down], after)[0]
     elif shared is not None:
         added = shared(tokens) if added is None else added + shared(tokens)
     return ops.routed_experts(tokens, logits, block.bias, block.rule, block.experts, added)

@@ -113,7 +113,7 @@ class FP8MoE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         router: Any = self.router
         experts: Any = self.experts
-        if _is_plain(router, Router) and _is_plain(experts, QuantizedExperts) and experts.fused:
+        if is_plain(router, Router) and is_plain(experts, QuantizedExperts) and experts.fused:
             return self._as_one(router, experts.as_record(), x)
         tokens = x if self.norm is None else self.norm(x)
         y = experts(tokens, *router(tokens))
@@ -139,7 +139,7 @@ class FP8MoE(nn.Module):
         return x + y if self.residual and outside else y
 
 
-def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
+def is_plain(module: Any, kind: type[nn.Module]) -> bool:
     """Whether calling the module would run nothing but the `forward` of this class."""
     own = type(module)
     return (
@@ -155,17 +155,17 @@ def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
 
 
 def _norm_record(norm: Any, x: Tensor) -> RMSNorm | None:
-    if not _is_plain(norm, nn.RMSNorm) or norm.weight is None or norm.eps is None:
+    if not is_plain(norm, nn.RMSNorm) or norm.weight is None or norm.eps is None:
         return None
     fits = norm.weight.shape == x.shape[-1:] and norm.weight.dtype == x.dtype
     return RMSNorm(norm.weight, norm.eps) if fits else None
 
 
 def _shared_record(shared: Any, x: Tensor) -> Shared | None:
-    if not _is_plain(shared, SharedExpert):
+    if not is_plain(shared, SharedExpert):
         return None
     parts = [shared.gate, shared.up, shared.down] + ([] if shared.share is None else [shared.share])
-    if not all(_is_plain(part, nn.Linear) and part.weight.dtype == x.dtype for part in parts):
+    if not all(is_plain(part, nn.Linear) and part.weight.dtype == x.dtype for part in parts):
         return None
     gate, up, down, *share = [Linear(part.weight, part.bias) for part in parts]
     return Shared(gate, up, down, shared.activation, *share)

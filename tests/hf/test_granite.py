@@ -3,16 +3,19 @@
 import granite_layer
 import pytest
 import torch
-from decoding import count_launches
+from decoding import count_launches, fused_jobs
 from granite_layer import GRANITE
 from helpers import same_bits
 from peak_memory import added_memory, needs_proc
-from tiny_models import plain_load
+from tiny_models import expert_layers, plain_load
+from transformers import AutoModelForCausalLM
 
 import moefp8
 from moefp8.cli import main
 from moefp8.diagnostics import accuracy
+from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.source import Source
+from moefp8.hf.source.architecture import float_config
 from moefp8.reference import FP8, dequantize
 
 pytestmark = pytest.mark.slow
@@ -85,6 +88,32 @@ def test_optimized_granite_answers_rightly_and_keeps_its_perplexity(capsys, monk
     assert 0.98 <= perplexity / BF16_PERPLEXITY <= 1.025
     assert len(launches) >= len(stepped) - 1
     assert steps.kl <= 0.03 and abs(steps.perplexity_change) <= 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:moefp8")
+def test_optimized_granite_decodes_as_transformers_does_on_the_same_weights(capsys, monkeypatch):
+    name, launches = granite_layer.whole_model(), count_launches(monkeypatch)
+    model = moefp8.optimize(moefp8.from_pretrained(name, device_map="cuda"))
+    text = accuracy.windows(Source(name).tokenizer())[0][: 16 + 300]
+    (exact,) = accuracy.predict(expanded(model), [text])
+    steps = accuracy.compare([text[15:-1]], [exact[15:-1]], [logits_of_steps(model, text, 16)])
+    with capsys.disabled():
+        print(f"\nGranite's decoding steps against BF16 on the same weights:\n{steps}")
+    assert len(launches) >= 299 and set(fused_jobs(model)) == {"1 norm-3 norm-block"}
+    assert steps.tokens == 300 and 0 < steps.kl <= 0.007
+
+
+def expanded(model):
+    """transformers' own model, with the values that the experts' codes and scales stand for."""
+    weights = {k: t for k, t in model.state_dict().items() if not k.endswith("_scale_inv")}
+    for name, experts in expert_layers(model).items():
+        for leaf, weight in zip(WEIGHTS, experts.weights(), strict=True):
+            weights[f"{name}.{leaf}"] = weight.dequantize()
+    with model.device:
+        plain = AutoModelForCausalLM.from_config(float_config(model.config), dtype=torch.bfloat16)
+    plain.load_state_dict(weights)
+    return plain.eval()
 
 
 def logits_of_steps(model, text, start):

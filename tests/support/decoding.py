@@ -4,10 +4,12 @@ import copy
 
 import torch
 from tiny_models import tiny_model
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import moefp8
-from moefp8.hf.generation import decoder, replica
+from moefp8.hf.generation import decoder, replica, rewrites
 from moefp8.hf.generation.cache import whole
+from moefp8.hf.generation.rewrites import fusing
 from moefp8.hf.generation.step import CACHE_NAMES, Step
 
 FAMILIES = {
@@ -91,3 +93,31 @@ def assert_same_logits(got, expected):
     assert torch.equal(got.sequences, expected.sequences)
     found = errors(got, expected)
     assert found.quantile(0.7) < 1e-4 and found.max() < 0.01
+
+
+def fused_jobs(model):
+    """For each decoder layer, its jobs as words: "norm-3", "1+", "norm-block(Shared)+" or "mlp".
+
+    A number counts products, and + is the residual.
+    """
+
+    def word(taker):
+        kind, parts = type(taker.job).__name__, taker.job[0]
+        name = {"FeedForward": "mlp", "Mixture": "block"}.get(kind, str(len(parts)))
+        if kind == "Mixture" and parts.shared is not None:
+            name += f"({type(parts.shared).__name__})"
+        return "norm-" * (taker.job.norm is not None) + name + "+" * (taker.residual is not None)
+
+    moefp8.replace_routers(model, strict=False)
+    tree = fusing.fused(model, rewrites.rewritten(model))
+    layers = [tree.get_submodule(name) for name, m in model.named_modules() if _is_layer(m)]
+    return [" ".join(sorted(map(word, _takers(layer)))) for layer in layers]
+
+
+def _takers(layer):
+    roles = [getattr(module, "fused_role", None) for module in layer.modules()]
+    return [own for role in roles if getattr(own := getattr(role, "inner", role), "job", None)]
+
+
+def _is_layer(module):
+    return isinstance(module, GradientCheckpointingLayer)

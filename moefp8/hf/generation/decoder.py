@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from moefp8.hf.experts.shell import PLAIN
 from moefp8.hf.generation import replica, rewrites, turns
 from moefp8.hf.generation.obstacles import Obstacle, tensors_of
+from moefp8.hf.generation.rewrites import fusing
 from moefp8.hf.generation.step import Request, Step, StepKey
 from moefp8.hf.routers import replace_routers
 
@@ -45,8 +46,8 @@ class Decoder:
         self.idle: dict[StepKey, Step] = {}  # the least recently used first
         self.warned: set[str] = set()
         self._fingerprint: list[Any] = []
-        self._replicas: dict[bool, Any] = {}
-        self._failures: dict[tuple[Any, bool], str] = {}
+        self._replicas: dict[str, Any] = {}
+        self._failures: dict[tuple[Any, str], str] = {}
         self._announced: set[Any] = set()
 
     def warn(self, message: str) -> None:
@@ -65,7 +66,8 @@ class Decoder:
                 self.forget()
                 plain = rewrites.rewritten(model)
                 del vars(plain)[ATTRIBUTE]
-                self._replicas.update({True: replica.compiled(plain, model), False: plain})
+                fused = replica.compiled(fusing.fused(model, plain), model)
+                self._replicas.update(few=fused, many=replica.compiled(plain, model), plain=plain)
                 self._fingerprint = _fingerprint(model)
 
     def borrow(self, request: Request) -> Step:
@@ -90,28 +92,29 @@ class Decoder:
 
     @turns.alone()
     def _build(self, request: Request) -> Step:
-        kind = request.key.form, request.key.batch == 1
+        best = "few" if fusing.takes(request.key.batch) else "many"
+        kind = request.key.form, request.key.batch == 1, best
         if kind not in self._announced:
             self._announced.add(kind)
-            rows = "one sequence" if kind[1] else "batches"
+            rows = "one sequence" if kind[1] else "small batches" if best == "few" else "batches"
             _log.warning(f"moefp8: compiling the decoder for {rows}. Later runs reuse the result.")
-        for compiled in (True, False):
-            if (kind, compiled) in self._failures:
+        for name in dict.fromkeys((best, "many", "plain")):
+            if (kind, name) in self._failures:
                 continue
             try:
-                step = Step(self._replicas[compiled], request)
+                step = Step(self._replicas[name], request)
                 step.capture()
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the model's code or the compiler, which raise anything
                 _log.debug("A decoding step could not be built", exc_info=True)
-                self._failures[kind, compiled] = _summary(error)
+                self._failures[kind, name] = _summary(error)
                 continue
-            if not compiled:
-                reason = self._failures[kind, True]
+            if name == "plain":
+                reason = self._failures[kind, "many"]
                 self.warn(f"the graphs hold uncompiled layers, which is slower, because {reason}")
             return step
-        raise Obstacle(self._failures[kind, False])
+        raise Obstacle(self._failures[kind, "plain"])
 
 
 def _memory(device: torch.device) -> float:

@@ -4,12 +4,13 @@ import warnings
 
 import pytest
 import torch
-from decoding import as_on_a_gpu, errors, forced, prompts
+from decoding import as_on_a_gpu, errors, forced, fused_jobs, prompts
 from tiny_families import all_families, family_model
 
 import moefp8
 from moefp8.hf.generation import rewrites
 from moefp8.hf.generation.rewrites import projections
+from moefp8.hf.generation.rewrites.fusing import jobs
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +27,10 @@ OTHER_REASONS = {
     "nemotron3_5_transcribe": "a generate of its own",
     "nllb_moe": "an encoder and a decoder",
 }
+
+# Their blocks are more than a router, experts and a shared expert, or keep their own routers.
+OTHER_BLOCKS = {"axk1", "dbrx", "ernie4_5_vl_moe", "gemma4", "kolibri1", "llama4", "longcat_flash"}
+OTHER_BLOCKS |= {"muse_spark", "phimoe"}
 
 
 def layers_left_out(model):
@@ -45,11 +50,26 @@ def test_logits_are_the_plain_models(family, monkeypatch):
     for holder in (config, *model.modules()):
         vars(holder).update({name: 6 for name in windows if vars(holder).get(name)})
     options = {"eos_token_id": None, "pad_token_id": 0}
-    expected = forced(model, prompts([11, 3]), 8, **options)
+    batches = prompts([11, 3]), prompts([11] + [3] * jobs.TOKENS)  # fused, and not
+    expected = [forced(model, inputs, 8, **options) for inputs in batches]
     with warnings.catch_warnings(record=True, action="always") as caught:
-        got = forced(moefp8.optimize(model), prompts([11, 3]), 8, **options)
-    assert errors(got, expected).max() < 1e-4
+        got = [forced(moefp8.optimize(model), inputs, 8, **options) for inputs in batches]
+    assert all(errors(*both).max() < 1e-4 for both in zip(got, expected, strict=True))
     reasons = [str(w.message) for w in caught if str(w.message).startswith("moefp8")]
     assert len(reasons) == (not launches)
     assert all(OTHER_REASONS.get(family, "because its cache ") in reason for reason in reasons)
     assert not launches or not list(layers_left_out(model))
+
+
+@pytest.mark.filterwarnings("ignore:moefp8. generate runs without")
+@pytest.mark.parametrize(
+    "family", sorted(set(all_families()) - OTHER_TASKS - {"jetmoe", "nllb_moe"})
+)
+def test_blocks_of_fp8_experts_are_fused_and_give_the_plain_logits(family, monkeypatch):
+    model, launches = moefp8.replace_experts(family_model(family).float()), as_on_a_gpu(monkeypatch)
+    options = {"eos_token_id": None, "pad_token_id": 0}
+    expected = forced(model, prompts([4]), 3, **options)
+    # A last bit may change how the experts' input rounds to FP8.
+    assert errors(forced(moefp8.optimize(model), prompts([4]), 3, **options), expected).max() < 0.01
+    if launches and family not in OTHER_BLOCKS:
+        assert "block" in " ".join(fused_jobs(model))

@@ -39,6 +39,7 @@ from transformers import (
 
 import moefp8
 from moefp8.hf.generation import decoder, replica
+from moefp8.hf.generation.rewrites.fusing import jobs
 from moefp8.hf.generation.step import Step
 
 pytestmark = pytest.mark.filterwarnings("error:moefp8")
@@ -83,7 +84,7 @@ def test_padding_between_tokens_is_skipped(launches):
 
 
 @pytest.mark.slow
-def test_each_kind_of_layer_is_compiled_once_for_one_row_and_once_for_batches(
+def test_each_kind_of_layer_is_compiled_once_for_one_row_for_a_few_and_for_many(
     launches, monkeypatch
 ):
     graphs = []
@@ -96,7 +97,8 @@ def test_each_kind_of_layer_is_compiled_once_for_one_row_and_once_for_batches(
     compiled = torch.compile(replica.forward, backend=backend, fullgraph=True, dynamic=False)
     monkeypatch.setattr(replica, "compiled_forward", lambda one_token: compiled)
     fast, plain = pair(num_hidden_layers=3)
-    for lengths, expected in (([13], 1), ([40], 1), ([4, 14, 9], 2), ([33] * 5, 2)):
+    few = ([4, 14], 2), ([33] * jobs.TOKENS, 2)
+    for lengths, expected in (([13], 1), ([40], 1), *few, ([4, 14, 9] * 3, 3), ([33] * 11, 3)):
         inputs = prompts(lengths)
         assert_same_logits(forced(fast, inputs, 5), forced(plain, inputs, 5))
         assert len(graphs) == expected

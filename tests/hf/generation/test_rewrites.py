@@ -8,12 +8,14 @@ from decoding import as_on_a_gpu, assert_same_logits, forced, pair, prompts, sma
 from torch import nn
 
 from moefp8.hf.generation import decoder, replica, rewrites
+from moefp8.hf.generation.rewrites.fusing import jobs
 
 pytestmark = pytest.mark.filterwarnings("error:moefp8")
 
 
 @pytest.fixture
 def launches(monkeypatch):
+    monkeypatch.setattr(jobs, "TOKENS", 0)  # fused layers need no joined weights
     return as_on_a_gpu(monkeypatch)
 
 

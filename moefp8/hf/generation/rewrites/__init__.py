@@ -4,6 +4,8 @@ A rewrite is one module here, and one entry of `REWRITES`. Its function is shown
 replica's modules, and returns None, or a new module that is called as that one is. It leaves what
 it is shown as it is, and keeps to the model's own weights, so that writes to them are followed. It
 need only check that it can be built: a module that fails the trial keeps the code that it had.
+
+`fusing` comes after them all, and makes a second replica for small batches.
 """
 
 from collections.abc import Callable

@@ -19,7 +19,7 @@ def rewrite(module: nn.Module) -> nn.Module | None:
     if not tensors or any(tensor is None for tensor in tensors):
         return None
     product = _Product([getattr(module, name).out_features for name in NAMES], *tensors)
-    parts = {name: _Part(product, i, getattr(module, name)) for i, name in enumerate(NAMES)}
+    parts = {name: Part(product, i, getattr(module, name)) for i, name in enumerate(NAMES)}
     return replica.shallow_copy(module, **parts)
 
 
@@ -32,10 +32,10 @@ class _Product(nn.Module):
         self.latest: list[Any] = []  # the input and its three results, until the last is taken
 
 
-class _Part(nn.Module):
+class Part(nn.Module):
     def __init__(self, product: _Product, index: int, linear: nn.Linear) -> None:
         super().__init__()
-        self.product, self.index, self.weight = product, index, linear.weight
+        self.product, self.index, self.own, self.weight = product, index, linear, linear.weight
 
     def forward(self, x: Tensor) -> Tensor:
         product: Any = self.product
