@@ -3,17 +3,26 @@
 import copy
 
 import torch
-from tiny_models import tiny_model
+from tiny_models import DEEPSEEK, LATENT_ATTENTION, tiny_model
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import moefp8
+from moefp8.hf import compat
 from moefp8.hf.generation import decoder, replica, rewrites
 from moefp8.hf.generation.cache import whole
+from moefp8.hf.generation.prompts import passes, trial
 from moefp8.hf.generation.rewrites import fusing
 from moefp8.hf.generation.step import CACHE_NAMES, Step
 
+LATENT = DEEPSEEK | LATENT_ATTENTION
+# With few heads, many keys would tie at a score of zero.
+SPARSE = LATENT | {"index_topk": 8, "index_n_heads": 16, "index_head_dim": 128}
 FAMILIES = {
     "mixtral": {"num_key_value_heads": 1},
+    "deepseek_v2": {"q_lora_rank": None, "v_head_dim": 32},
+    "glm4_moe_lite": LATENT | {"qk_nope_head_dim": 96, "v_head_dim": 128},
+    "deepseek_v32": SPARSE,
+    "glm_moe_dsa": SPARSE | {"indexer_types": ["full", "shared"]},
     "deepseek_v3": {},
     "qwen3_moe": {"num_attention_heads": 8},
     "qwen3_next": {},
@@ -81,6 +90,30 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(whole, "_SMALLEST", 16)
     monkeypatch.setattr(replica, "compiled_forward", lambda one_token: replica.forward)
     return count_launches(monkeypatch)
+
+
+def with_fp8_projections(model):
+    """As in DeepSeek's own checkpoints."""
+    for layer in model.model.layers:
+        for name, linear in layer.self_attn.named_children():
+            if isinstance(linear, torch.nn.Linear):
+                setattr(layer.self_attn, name, moefp8.FP8Linear.from_float(linear.weight).eval())
+    return model
+
+
+def in_parts(monkeypatch, tokens):
+    """Make prompts run `tokens` at a time, over all rows. The list gains (attention, passes)."""
+    monkeypatch.setattr(passes, "TOKENS", tokens)
+    monkeypatch.setattr(passes, "_LEAST", 1)
+    runs, run = [], passes.Prompt.run
+
+    def counted(prompt, model, length):
+        if (prompt.rows, prompt.new) != (trial.ROWS, trial.TOKENS):
+            runs.append((compat.attention_implementation(model.config), -(-prompt.new // length)))
+        return run(prompt, model, length)
+
+    monkeypatch.setattr(passes.Prompt, "run", counted)
+    return runs
 
 
 def pair(family="qwen3_moe", **changes):

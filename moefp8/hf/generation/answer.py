@@ -6,9 +6,10 @@ If the token has been rewritten by the time that the loop asks, the step is take
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from moefp8.hf import methods
 from moefp8.hf.generation import decoder, obstacles, turns
 from moefp8.hf.generation.obstacles import Obstacle
+from moefp8.hf.generation.prompts.passes import Prompt
 from moefp8.hf.generation.replica import shallow_copy
 from moefp8.hf.generation.step import Request, Step
 
@@ -62,7 +64,7 @@ class _Answer:
 
     def callbacks(self, options: dict[str, Any]) -> dict[str, Any]:
         """The user's logits processors and stopping criteria, with ours among them."""
-        processors = [*(options.get("logits_processor") or ()), self._before_sampling]
+        processors = [*(options.get("logits_processor") or ()), _Processor(self._before_sampling)]
         theirs = list(options.get("stopping_criteria") or ())
         criteria = [functools.partial(self._after_sampling, final=not theirs), *theirs]
         # A criterion may hand its tokens to a streamer, which runs after all of them.
@@ -81,6 +83,13 @@ class _Answer:
             except Obstacle as obstacle:
                 self.refused = True
                 self.graphs.warn(f"{_SLOW}{obstacle}")
+        elif (
+            not args and (prompt := Prompt.of(kwargs)) and prompt.part_for(self.model) < prompt.new
+        ):
+            self._refresh()
+            with turns.on(self.device):
+                if model := self.graphs.model_for_parts(self.model, prompt.cache_name):
+                    return prompt.run(model, prompt.part_for(model))
         with turns.on(self.device):
             return self.model.forward(*args, **kwargs)
 
@@ -116,9 +125,8 @@ class _Answer:
         if self.step is None:
             with _ordinary_tensors():
                 self.request = Request.of(arguments)
-                if not self.checked:
-                    self.graphs.refresh(self.model)
-                self.step, self.taken, self.checked = self.graphs.borrow(self.request), 0, True
+                self._refresh()
+                self.step, self.taken = self.graphs.borrow(self.request), 0
         tokens, early, self.early = arguments["input_ids"], self.early, None
         # The step has its own stream, so the host compares these while the GPU is busy with it.
         if early is None or not torch.equal(tokens, early):
@@ -127,6 +135,12 @@ class _Answer:
             self.step.launch(tokens)
         self.taken += 1
         return self.step.result()
+
+    def _refresh(self) -> None:
+        if not self.checked:
+            with _ordinary_tensors():
+                self.graphs.refresh(self.model)
+            self.checked = True
 
     def _has_room(self, step: Step) -> bool:
         return self.request.real.shape[1] + self.taken < step.key.capacity
@@ -142,6 +156,16 @@ class _Answer:
             with turns.on(self.device):  # torch 2.11 cannot destroy a graph as it begins another
                 self.graphs.put_back(step)
                 del step
+
+
+@dataclasses.dataclass
+class _Processor:
+    """transformers reads the signature of `__call__` at each token. A method's takes 0.4 ms."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return self.function(input_ids, scores)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from moefp8.hf.experts.shell import PLAIN
 from moefp8.hf.generation import replica, rewrites, turns
 from moefp8.hf.generation.obstacles import Obstacle, tensors_of
+from moefp8.hf.generation.prompts import trial
 from moefp8.hf.generation.rewrites import fusing
 from moefp8.hf.generation.step import Request, Step, StepKey
 from moefp8.hf.routers import replace_routers
@@ -48,6 +49,7 @@ class Decoder:
         self._fingerprint: list[Any] = []
         self._replicas: dict[str, Any] = {}
         self._failures: dict[tuple[Any, str], str] = {}
+        self._for_parts: dict[str, Any] = {}
         self._announced: set[Any] = set()
 
     def warn(self, message: str) -> None:
@@ -56,7 +58,13 @@ class Decoder:
             warnings.warn(f"moefp8: {message}", RuntimeWarning, stacklevel=2)
 
     def forget(self) -> None:
-        for stale in (self.idle, self._replicas, self._failures, self._fingerprint):
+        for stale in (
+            self.idle,
+            self._replicas,
+            self._for_parts,
+            self._failures,
+            self._fingerprint,
+        ):
             stale.clear()
 
     def refresh(self, model: nn.Module) -> None:
@@ -69,6 +77,14 @@ class Decoder:
                 fused = replica.compiled(fusing.fused(model, plain), model)
                 self._replicas.update(few=fused, many=replica.compiled(plain, model), plain=plain)
                 self._fingerprint = _fingerprint(model)
+
+    def model_for_parts(self, model: nn.Module, cache_name: str) -> Any:
+        """The model as it takes a prompt in parts, or None if it cannot."""
+        if cache_name not in self._for_parts:
+            copy = self._for_parts[cache_name] = trial.model_for_parts(model, cache_name)
+            if copy is not None:
+                del vars(copy)[ATTRIBUTE]
+        return self._for_parts[cache_name]
 
     def borrow(self, request: Request) -> Step:
         """A step that has taken over the request's cache."""
@@ -102,7 +118,7 @@ class Decoder:
             if (kind, name) in self._failures:
                 continue
             try:
-                step = Step(self._replicas[name], request)
+                step = Step(self._replicas[name], request, compiled=name != "plain")
                 step.capture()
             except torch.OutOfMemoryError:
                 raise

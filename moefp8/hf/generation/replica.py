@@ -12,21 +12,26 @@ from transformers import Cache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moefp8.hf import compat
-from moefp8.hf.generation import attention
+from moefp8.hf.generation.attention import decoding
 from moefp8.hf.generation.cache.form import Form
 from moefp8.hf.generation.cache.index import LayerCache, LayerIndex
+from moefp8.hf.generation.rotation import RealRotation
 
 OPTIONS: dict[str, Any] = {
     "emulate_precision_casts": True,  # round where the model's own code does
     "force_pointwise_cat": True,  # so that RoPE fuses with the norm before it
     "combo_kernels": True,  # one launch for small kernels that do not depend on each other
     "online_softmax": False,  # which gives up on a long cache, with a warning
+    "score_fusion_memory_threshold": 1,  # so that writes that share only their slot fuse too
+    "assert_indirect_indexing": False,  # a slot is in range by construction
+    "pre_grad_custom_pass": RealRotation(),
 }
 # With this, the products of one token become reductions that fuse with their neighbours.
 ONE_TOKEN_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True}
 # Not compiled by the user, and without the hooks with which transformers records hidden states.
 _AS_WRITTEN: dict[str, Any] = {"_compiled_call_impl": None, "_forward_hooks": {}}
-_VARIANTS = 256  # of the one compiled function, over all the models of a process
+_SMALL_PARTS = ("RotaryEmbedding", "RMSNorm")  # each some eight launches, uncompiled
+_VARIANTS = 1024  # of the one compiled function, over all the models of a process
 
 
 def shallow_copy(module: nn.Module, /, **children: nn.Module) -> Any:
@@ -52,29 +57,29 @@ def put(tree: nn.Module, name: str, module: nn.Module | None) -> None:
     tree.get_submodule(parent)._modules[leaf] = module
 
 
-def replicate(model: nn.Module) -> Any:
-    """A model that takes a `FixedCache`."""
+def replicate(model: nn.Module, attention: Any = decoding.NAME) -> Any:
+    """A model with this attention. By default, one that takes a `FixedCache`."""
     replica, configs = copy_tree(model), dict[int, PreTrainedConfig]()
     for module in replica.modules():
-        _use_our_attention(module, configs)
+        _use_attention(attention, module, configs)
     return replica
 
 
-def _use_our_attention(holder: Any, configs: dict[int, PreTrainedConfig]) -> None:
+def _use_attention(attention: str, holder: Any, configs: dict[int, PreTrainedConfig]) -> None:
     """Give a module or a config copies of the configs that it holds."""
     for name, config in vars(holder).items():
         if isinstance(config, PreTrainedConfig):
             if id(config) not in configs:
                 own = configs[id(config)] = copy.copy(config)
-                compat.set_attention_implementation(own, attention.NAME)
-                _use_our_attention(own, configs)
+                compat.set_attention_implementation(own, attention)
+                _use_attention(attention, own, configs)
             vars(holder)[name] = configs[id(config)]
 
 
 def compiled(replica: nn.Module, model: nn.Module) -> Any:
-    """A copy of the model's replica, in which its decoder layers are compiled."""
+    """A copy of the model's replica, with its decoder layers, RoPE and last norm compiled."""
     tree = copy_tree(replica)
-    for name, own in _layers(model):
+    for name, own in _parts(model):
         layer, indices = tree.get_submodule(name), []
         for module in layer.modules():
             if isinstance(index := vars(module).get("layer_idx"), int):
@@ -83,21 +88,37 @@ def compiled(replica: nn.Module, model: nn.Module) -> Any:
                 vars(module)["layer_idx"] = LayerIndex(indices.index(index))
         outer = shallow_copy(own)  # the model's loop may read a layer's attributes
         vars(outer).update(_AS_WRITTEN)
-        outer.forward = functools.partial(_run_layer, layer, indices)
+        outer.forward = functools.partial(run_compiled, layer, indices)
         put(tree, name, outer)
     return tree
 
 
-def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _parts(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    beside_layers = any(
+        isinstance(child, nn.ModuleList) and any(map(_is_layer, child))
+        for child in model.children()
+    )
     for name, child in model._modules.items():
-        if isinstance(child, GradientCheckpointingLayer):
-            yield name, child
-        elif child is not None:
-            yield from ((f"{name}.{below}", layer) for below, layer in _layers(child))
+        if child is None:
+            continue
+        if _is_layer(child) or (beside_layers and type(child).__name__.endswith(_SMALL_PARTS)):
+            yield prefix + name, child
+        else:
+            yield from _parts(child, f"{prefix}{name}.")
 
 
-def _run_layer(layer: nn.Module, indices: list[int], /, *args: Any, **kwargs: Any) -> Any:
-    batch = len(args[0] if args else kwargs["hidden_states"])
+def _is_layer(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer)
+
+
+def run_compiled(layer: Any, indices: list[int], /, *args: Any, **kwargs: Any) -> Any:
+    batch = len(
+        next(
+            t
+            for t in (*args, kwargs.get("hidden_states"), *kwargs.values())
+            if isinstance(t, Tensor)
+        )
+    )
 
     def prepared(argument: Any) -> Any:
         if isinstance(argument, Cache):
@@ -116,7 +137,11 @@ def _free_sizes(argument: Any, batch: int) -> None:
         torch._dynamo.maybe_mark_dynamic(tensor, [d for d in dims if d or batch > 1])
 
     for leaf in tree_leaves(argument):
-        if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch,):
+        if (
+            isinstance(leaf, Tensor) and batch > 1 and leaf.shape[1:] == (batch, 1)
+        ):  # multimodal positions
+            free(leaf, 1)
+        elif isinstance(leaf, Tensor) and leaf.shape[:1] == (batch,):
             free(leaf, 0)
         elif isinstance(leaf, LayerCache):
             _free_sizes([x if isinstance(x, Form) else vars(x) for x in leaf.inner.layers], batch)
@@ -137,4 +162,6 @@ def forward(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def room_to_compile() -> Any:
     """A context in which the compiler keeps more versions of a function than its usual eight."""
-    return torch._dynamo.config.patch(recompile_limit=_VARIANTS)
+    return torch._dynamo.config.patch(
+        recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS
+    )

@@ -1,6 +1,7 @@
 """One decoding step as a graph, for one batch size and one size of cache."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor
 from transformers import Cache
 
 from moefp8.core import graphs
-from moefp8.hf.generation import attention, turns
-from moefp8.hf.generation.cache.form import Frame
+from moefp8.hf.generation import turns
+from moefp8.hf.generation.attention import decoding
+from moefp8.hf.generation.cache.form import Cursor, Frame
 from moefp8.hf.generation.cache.whole import FixedCache, capacity_for, structure_of
 from moefp8.hf.generation.obstacles import Obstacle
-from moefp8.hf.generation.replica import room_to_compile
+from moefp8.hf.generation.replica import room_to_compile, run_compiled
 
 # Positions count up, and token types stay as they are at the first step.
 _TENSORS = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
@@ -69,13 +71,17 @@ class Request:
 class Step:
     """Each `launch` takes a token for each row into the cache, and writes the next logits."""
 
-    def __init__(self, replica: Any, request: Request) -> None:
-        self.replica, self.key = replica, request.key
+    def __init__(self, replica: Any, request: Request, compiled: bool = False) -> None:
+        self.replica, self.key, self.compiled = replica, request.key, compiled
         self.device = request.tensors["input_ids"].device
         config = replica.config.get_text_config(decoder=True)
         self.cache = FixedCache(request.cache, Frame(config, *self.key[:2], self.device))
         self.inputs = {name: t.new_zeros(t.shape) for name, t in request.tensors.items()}
         self.constants = request.constants | {request.cache_name: self.cache.for_model}
+        frame = self.cache.frame
+        self.constants |= frame.arguments
+        self.counters = [frame.counts, frame.seen]
+        self.counters += [t for name, t in self.inputs.items() if name == "position_ids"]
         self.graph: graphs.Graph | None = None
 
     def capture(self) -> None:
@@ -109,11 +115,10 @@ class Step:
         self.logits = self._work()
 
     def undo(self) -> None:
-        """Take back the last launch."""
+        """Take back the last launch. The next then writes the same slots again."""
         self._wait()
-        self.cache.undo_step()
-        if "position_ids" in self.inputs:
-            self.inputs["position_ids"].sub_(1)
+        self.cache.check_repeatable()
+        torch._foreach_sub_(self.counters, 1)
 
     def result(self) -> Tensor:
         """The logits, which hold until the next launch. The host does not wait."""
@@ -130,10 +135,18 @@ class Step:
             torch.cuda.current_stream(self.device).wait_stream(self.graph.stream)
 
     def _work(self) -> Tensor:
-        self.cache.begin_step()
-        with attention.masks_from(self.cache.frame.spans):
+        frame = self.cache.frame
+        move = functools.partial(run_compiled, _Move, []) if self.compiled else _Move.forward
+        move(frame.counts, list(frame.cursors.values()))
+        with decoding.masks_from(frame.spans):
             logits = self.replica.forward(**self.inputs, **self.constants).logits
-        self.cache.end_step()
-        if "position_ids" in self.inputs:
-            self.inputs["position_ids"].add_(1)
+        self.cache.check_addresses()
+        torch._foreach_add_(self.counters, 1)
         return logits
+
+
+class _Move:
+    @staticmethod
+    def forward(counts: Tensor, cursors: list[Cursor]) -> None:
+        for cursor in cursors:
+            cursor.move_to(counts)

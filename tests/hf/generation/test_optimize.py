@@ -1,4 +1,4 @@
-"""`optimize` on a CPU that is passed off as a GPU: all runs but the capture and FlashAttention."""
+"""`optimize` on a CPU that is passed off as a GPU: all runs but the capture and FlexAttention."""
 
 import copy
 import gc
@@ -61,7 +61,9 @@ def test_a_padded_batch_has_the_eager_logits_as_its_cache_grows_and_in_a_later_c
     assert {key.capacity for key in launches} == {16, 32}
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "gpt_oss", "qwen3_next", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"]
+)
 def test_a_returned_cache_continues_the_conversation(family, launches):
     outputs = []
     for model in pair(family):
@@ -78,7 +80,8 @@ def test_a_returned_cache_continues_the_conversation(family, launches):
 def test_padding_between_tokens_is_skipped(launches):
     inputs = prompts([9, 6])
     inputs["attention_mask"][0, 3:6] = 0
-    assert_same_logits(*(forced(model, inputs, 4) for model in pair()))
+    for family in ("qwen3_moe", "deepseek_v32"):
+        assert_same_logits(*(forced(model, inputs, 4) for model in pair(family)))
     with pytest.warns(RuntimeWarning, match="padding after its first token"):
         assert_same_logits(*(forced(model, inputs, 4) for model in pair("gpt_oss")))
 
@@ -101,8 +104,8 @@ def test_each_kind_of_layer_is_compiled_once_for_one_row_for_a_few_and_for_many(
     for lengths, expected in (([13], 1), ([40], 1), *few, ([4, 14, 9] * 3, 3), ([33] * 11, 3)):
         inputs = prompts(lengths)
         assert_same_logits(forced(fast, inputs, 5), forced(plain, inputs, 5))
-        assert len(graphs) == expected
-    assert all("moefp8.route" in graph for graph in graphs)
+        assert len(graphs) == 4 * expected  # with the cursors, RoPE and the last norm
+    assert sum("moefp8.route" in graph for graph in graphs) == 2
     held = weakref.ref(fast.model.layers[0].mlp.experts.down_proj)
     del fast
     gc.collect()

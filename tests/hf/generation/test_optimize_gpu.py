@@ -1,4 +1,4 @@
-"""`optimize` with its compiler, its graphs and FlashAttention."""
+"""`optimize` with its compiler, its graphs and FlexAttention."""
 
 import copy
 
@@ -12,16 +12,15 @@ from decoding import (
     forced,
     prompts,
     small_model,
+    with_fp8_projections,
 )
 
 import moefp8
-from moefp8.hf.generation import attention, replica
+from moefp8.hf.generation import replica
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:moefp8")]
 
-# Long enough for attention to take several blocks. Within one, and with so few layers, the eager
-# model often has the same bits at any batch size, and so shows nothing of its own noise.
-LENGTHS = [500, 290, 333, 150, 401, 222]
+LENGTHS = [500, 290, 33]
 STEPS = 24  # which takes the cache from 512 tokens to 1,024
 WIDER = {"hidden_size": 1024, "num_hidden_layers": 4}
 GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 2}
@@ -29,32 +28,42 @@ CHANGES = {
     "mixtral": GROUPED,
     "granitemoe": GROUPED | {"attention_multiplier": 0.1},
     "qwen3_next": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "deepseek_v32": {"index_topk": 512},  # which the first row crosses
+    "glm_moe_dsa": {"index_topk": 256, "indexer_types": ["full", "shared"] * 2},
 }
 
 
 @pytest.mark.parametrize("rows", ["one", "padded"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_are_as_close_to_eager_as_eager_is_to_itself_at_another_batch_size(
+def test_logits_are_as_close_to_float32_as_the_plain_models(
     family, rows, monkeypatch, record_property
 ):
     plain = small_model(family, "cuda", torch.bfloat16, **WIDER | CHANGES.get(family, {}))
     fast, launches = moefp8.optimize(copy.deepcopy(plain)), count_launches(monkeypatch)
 
     def logits(model, batches):
-        outputs = [forced(model, prompts(lengths, "cuda"), STEPS) for lengths in batches]
-        return torch.cat([torch.stack(output.logits) for output in outputs], 1)
+        outputs = [forced(model, prompts(lengths, model.device), STEPS) for lengths in batches]
+        return torch.cat([torch.stack(output.logits) for output in outputs], 1).cpu()
 
     def error(got, expected):
         return ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean().item()
 
     batches = {"one": [[length] for length in LENGTHS], "padded": [LENGTHS]}
-    eager = {name: logits(plain, batches[name]) for name in batches}
+    eager = logits(plain, batches[rows])
+    exact = logits(plain.cpu().float(), batches[rows])
     first = logits(fast, batches[rows])
     assert torch.equal(logits(fast, batches[rows]), first)
     assert {key.capacity for key in launches} == {512, 1024}
-    ours, own = error(first, eager[rows]), error(*eager.values())
+    ours, own = error(first, exact), error(eager, exact)
     record_property("errors", f"{family}, {rows}: ours {ours:.5f}, eager's own {own:.5f}")
-    assert ours <= 2 * own
+    assert ours <= 1.5 * own
+
+
+def test_fp8_projections_are_absorbed(monkeypatch):
+    plain = with_fp8_projections(small_model("deepseek_v3", "cuda", torch.bfloat16))
+    models, launches = (moefp8.optimize(copy.deepcopy(plain)), plain), count_launches(monkeypatch)
+    assert errors(*(forced(model, prompts([70], "cuda"), 9) for model in models)).median() < 0.04
+    assert launches
 
 
 def test_a_conversation_continues_and_another_length_compiles_nothing(monkeypatch):
@@ -82,22 +91,3 @@ def test_a_step_that_waits_for_the_gpu_runs_as_before_and_sampling_still_works(m
         expected = forced(fast, inputs, 4, disable_compile=True)
     with pytest.warns(RuntimeWarning, match="it waits for the GPU"):
         assert errors(forced(fast, inputs, 4, do_sample=True), expected).max() == 0
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("group", "width"), [(8, 128), (1, 64), (2, 256), (3, 72)])
-@pytest.mark.parametrize("counts", [[0], [2500], [0, 127, 128, 700, 9000]])
-def test_attention_reads_only_the_keys_in_use(counts, group, width, dtype):
-    batch, heads, size, device = len(counts), 2, 3072, torch.device("cuda")
-    span = attention.Span(batch, size, False, device)
-    span.serve(heads)
-    span.move_to(torch.tensor(counts, device=device))
-    query = torch.randn(batch, heads * group, 1, width, device=device, dtype=dtype)
-    key, value = torch.randn(2, batch, heads, size, width, device=device, dtype=dtype)
-    visible = span.visible[:, None, None]
-    expected = torch.nn.functional.scaled_dot_product_attention(
-        query.float(), key.float(), value.float(), visible, enable_gqa=True
-    ).transpose(1, 2)
-    key, value = (t.masked_fill(~visible.mT, torch.nan) for t in (key, value))
-    got, _ = attention._attend(None, query, key, value, span)
-    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.01

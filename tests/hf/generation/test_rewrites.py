@@ -176,7 +176,7 @@ def test_rewrites_of_a_part_and_of_a_whole_layer_run_together_in_the_steps(launc
     layers = []
 
     def forward(layer, args, kwargs):
-        layers.append(layer)
+        layers.extend([layer] if isinstance(layer, StandIn) else [])
         return replica.forward(layer, args, kwargs)
 
     more = [rewrite_of(kind, faithful) for kind in ("Attention", "MoeBlock", "DecoderLayer")]

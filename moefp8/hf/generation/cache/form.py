@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from moefp8.hf.generation.attention import Span
+from moefp8.hf.generation.attention.span import Span
 
 Varying = Iterator[tuple[Tensor, tuple[int, ...]]]
 
@@ -20,6 +20,9 @@ class Cursor(Protocol):
     def move_to(self, counts: Tensor) -> None:
         """Write them in place. Each row has `counts` tokens before this step's."""
 
+    def varying(self) -> Varying:
+        """As a form's, since `move_to` is compiled."""
+
 
 C = TypeVar("C", bound=Cursor)
 
@@ -29,11 +32,12 @@ class Frame:
 
     def __init__(self, config: Any, batch: int, capacity: int, device: torch.device) -> None:
         self.config, self.batch, self.capacity, self.device = config, batch, capacity, device
-        self.rows = torch.arange(batch, device=device)
-        self.counts = torch.zeros_like(self.rows)  # of each row's tokens, without its padding
-        self.seen = self.rows.new_zeros(())  # with it
+        # Of each row's tokens: without its padding, and with it.
+        self.counts = torch.zeros(batch, dtype=torch.long, device=device)
+        self.seen = self.counts.new_zeros(())
         self.cursors: dict[Hashable, Any] = {}
         self.spans: dict[int | None, Span] = {}  # what the model gets for the mask of each window
+        self.arguments: dict[str, Any] = {}  # and what else a step passes it
 
     def cursor(self, key: Hashable, make: Callable[[], C]) -> C:
         """One for all who ask with this key. It is moved before each step."""
@@ -42,9 +46,8 @@ class Frame:
         return self.cursors[key]
 
     def span(self, window: int | None) -> Span:
-        size = min(self.capacity, window or self.capacity)
         chunked = window is not None and window == getattr(self.config, "attention_chunk_size", 0)
-        make = functools.partial(Span, self.batch, size, chunked, self.device)
+        make = functools.partial(Span, self.batch, self.capacity, window, chunked, self.device)
         return self.spans.setdefault(window, self.cursor((Span, window), make))
 
 

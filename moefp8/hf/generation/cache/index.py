@@ -1,11 +1,19 @@
-"""One decoder layer's view of a cache, the same for all layers of a kind."""
+"""The model's view of a fixed cache, and a decoder layer's, which is the same for all of a kind."""
 
 import dataclasses
 from typing import Any
 
+from torch import Tensor
 from transformers import Cache
 
 from moefp8.hf.generation.obstacles import Obstacle
+
+
+class ModelCache(Cache):
+    def update_compressed_states(self, states: Tensor, layer_idx: int, *args: Any) -> Tensor:  # type: ignore[override]
+        """transformers' own takes no layer but its own."""
+        layer: Any = self.layers[layer_idx]
+        return layer.update_indexer(states)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +36,7 @@ class LayerCache:
     """The part of a cache that one decoder layer uses, addressed by `LayerIndex`."""
 
     def __init__(self, layers: list[Any]) -> None:
-        self.inner = Cache(layers=layers)
+        self.inner = ModelCache(layers=layers)
         self.layers = _ByIndex(layers)
 
     def __getattr__(self, name: str) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicLayer
 from transformers.cache_utils import CacheLayerMixin, DynamicSlidingWindowLayer
@@ -19,11 +20,17 @@ class FixedLayer(Form, CacheLayerMixin):
 
     def __init__(self, like: Any, frame: Frame, index: int) -> None:
         CacheLayerMixin.__init__(self)
-        self.span, self.rows, self.seen = frame.span(_window(like)), frame.rows, frame.seen
-        self.keys, self.values = (
-            t.new_zeros(*t.shape[:2], self.span.size, t.shape[3]) for t in _stored(like)
-        )
-        self.span.serve(self.keys.shape[1])
+        self.span, self.seen = frame.span(_window(like)), frame.seen
+        batch, heads, _, width = like.keys.shape
+        shape, self.widths = (batch, heads, self.span.size), [t.shape[3] for t in _stored(like)]
+        # A latent cache's "values" are its keys' rotated part. Side by side, they make one key.
+        self.latents = None
+        if heads == 1 and width > self.widths[1]:
+            self.latents = like.keys.new_zeros(*shape, sum(self.widths))
+            self.keys, self.values = self.latents.split(self.widths, 3)
+        else:
+            self.keys, self.values = (t.new_zeros(*shape, t.shape[3]) for t in _stored(like))
+        self.span.serve(*self.key_shape())
         self.is_initialized, self.is_sliding = True, like.is_sliding
 
     @classmethod
@@ -35,7 +42,16 @@ class FixedLayer(Form, CacheLayerMixin):
         return _window(layer), *((t.dtype, t.shape[1], t.shape[3]) for t in _stored(layer))
 
     def tensors(self) -> list[Tensor]:
-        return _stored(self)
+        return _stored(self) if self.latents is None else [self.latents]
+
+    @property
+    def rows(self) -> Tensor:
+        """Made anew, so that a compiled write need not load it."""
+        return torch.arange(self.span.slots.shape[0], device=self.span.slots.device)
+
+    def key_shape(self) -> tuple[int, int]:
+        """The heads and their width."""
+        return self.keys.shape[1], self.widths[0] if self.latents is None else sum(self.widths)
 
     def take(self, layer: Any, history: History) -> None:
         if _window(layer) and history.has_gaps:
@@ -59,10 +75,14 @@ class FixedLayer(Form, CacheLayerMixin):
         )
 
     def varying(self) -> Varying:
-        yield from ((self.keys, (0, 2)), (self.values, (0, 2)), (self.rows, (0,)))
+        yield from ((t, (0, 2)) for t in FixedLayer.tensors(self))
         yield from self.span.varying()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.latents is not None:
+            new = torch.cat((key_states, value_states), 3)
+            self.latents[self.rows, :, self.span.slots] = new.squeeze(2)
+            return self.latents.split(self.widths, 3)
         for target, new in zip(_stored(self), (key_states, value_states), strict=True):
             target[self.rows, :, self.span.slots] = new.squeeze(2)
         return self.keys, self.values

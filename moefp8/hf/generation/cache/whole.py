@@ -8,6 +8,8 @@ from transformers import Cache, DynamicCache
 from moefp8.core.constants import round_up
 from moefp8.hf.generation.cache.compressed import CompressedLayer, EarlyCompressedLayer
 from moefp8.hf.generation.cache.form import Form, Frame, History
+from moefp8.hf.generation.cache.index import ModelCache
+from moefp8.hf.generation.cache.indexed import IndexedLayer, PackedIndexedLayer
 from moefp8.hf.generation.cache.keys import FixedLayer
 from moefp8.hf.generation.cache.states import FixedStates
 from moefp8.hf.generation.obstacles import Obstacle
@@ -15,6 +17,8 @@ from moefp8.hf.generation.obstacles import Obstacle
 FORMS: list[type[Form]] = [  # a layer gets the first that takes it
     CompressedLayer,
     EarlyCompressedLayer,
+    IndexedLayer,
+    PackedIndexedLayer,
     FixedLayer,
     FixedStates,
 ]
@@ -48,28 +52,21 @@ class FixedCache:
     def __init__(self, like: Cache, frame: Frame) -> None:
         self.frame = frame
         self.layers = [_form_of(layer)(layer, frame, i) for i, layer in enumerate(like.layers)]
-        self.for_model = Cache(layers=[layer.for_model for layer in self.layers])
+        self.for_model = ModelCache(layers=[layer.for_model for layer in self.layers])
         self.repeatable = all(layer.repeatable for layer in self.layers)
         self._tensors = self._own_tensors()
         self.nbytes = sum(t.nbytes for t in self._tensors)
 
-    def begin_step(self) -> None:
-        for cursor in self.frame.cursors.values():
-            cursor.move_to(self.frame.counts)
-
-    def end_step(self) -> None:
-        self._count(1)
+    def check_addresses(self) -> None:
         if list(map(id, self._own_tensors())) != list(map(id, self._tensors)):
             raise Obstacle("the model moves its recurrent state at each step")
 
-    def undo_step(self) -> None:
-        """The next step then writes the same slots again."""
+    def check_repeatable(self) -> None:
         if not self.repeatable:
             raise RuntimeError(
                 "the last token changed after its step had begun, and this model's recurrent state "
                 "cannot take a step back: pass disable_compile=True to generate"
             )
-        self._count(-1)
 
     def take(self, cache: Any, real: Tensor) -> None:
         """Move `cache` into this one. `real` [B, length] is false at its padding."""
@@ -86,10 +83,6 @@ class FixedCache:
         history = History(real)
         for own, layer in zip(self.layers, cache.layers, strict=True):
             own.give_back(layer, history)
-
-    def _count(self, tokens: int) -> None:
-        self.frame.counts.add_(tokens)
-        self.frame.seen.add_(tokens)
 
     def _own_tensors(self) -> list[Tensor]:
         return [tensor for layer in self.layers for tensor in layer.tensors()]

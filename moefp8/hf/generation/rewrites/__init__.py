@@ -14,12 +14,13 @@ from typing import Any
 from torch import nn
 
 from moefp8.hf.generation import replica
-from moefp8.hf.generation.rewrites import deepseek_v4, projections, trial
+from moefp8.hf.generation.rewrites import deepseek_v4, latent, projections, trial
 
 Rewrite = Callable[[nn.Module], nn.Module | None]
 REWRITES: list[Rewrite] = [  # each is shown the work of those before it
     deepseek_v4.rewrite_attention,  # first, since no other trial can run without it
     deepseek_v4.rewrite_layer,
+    latent.rewrite,
     projections.rewrite,
 ]
 

@@ -20,6 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from moefp8.hf.generation import replica
 from moefp8.hf.generation.step import CACHE_NAMES, Request, Step
+from moefp8.layers import FP8Linear
+from moefp8.reference import FP8
 
 # The prompt is short, so that a wrong key from the first step shows in the second.
 ROWS, PROMPT, STEPS = 2, 5, 2
@@ -85,11 +87,11 @@ class _Site:
     def install(self, own: nn.Module, tried: nn.Module, proposal: nn.Module) -> None:
         for child in getattr(proposal, "untried", ()):
             self.untried.append(site := _Site(f"{self.name}.{child}"))
-            replica.put(own, site.name, _through(site.record, own.get_submodule(site.name)))
-            stand_in = _through(site.replay, proposal.get_submodule(child))
+            replica.put(own, site.name, through(site.record, own.get_submodule(site.name)))
+            stand_in = through(site.replay, proposal.get_submodule(child))
             proposal = replica.shallow_copy(proposal, **{child: stand_in})
-        replica.put(own, self.name, _through(self.record, own.get_submodule(self.name)))
-        replica.put(tried, self.name, _through(self.compare, proposal))
+        replica.put(own, self.name, through(self.record, own.get_submodule(self.name)))
+        replica.put(tried, self.name, through(self.compare, proposal))
 
     def record(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         given = _cloned((args, kwargs))
@@ -104,7 +106,7 @@ class _Site:
         kwargs = {key: _forced(value, own_kwargs.get(key)) for key, value in kwargs.items()}
         try:
             got = proposal.forward(*args, **kwargs)
-            same = _agrees(got, expected, _first(own_args, own_kwargs))
+            same = _agrees(got, expected, _first(own_args, own_kwargs), proposal)
         except Exception:
             _log.debug(f"A rewrite of {self.name} raised", exc_info=True)
             same = False
@@ -113,7 +115,9 @@ class _Site:
 
     def replay(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         own_args, own_kwargs, expected = self.waiting.popleft()
-        self.verdicts.append(_close(_first(args, kwargs), _first(own_args, own_kwargs)))
+        self.verdicts.append(
+            _close(_first(args, kwargs), _first(own_args, own_kwargs), None, module)
+        )
         return expected
 
     def passed(self) -> bool:
@@ -127,7 +131,7 @@ def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return [*args, *kwargs.values()][0]
 
 
-def _through(function: Any, module: nn.Module) -> nn.Module:
+def through(function: Any, module: nn.Module) -> nn.Module:
     outer = replica.shallow_copy(module)
     outer.forward = functools.partial(function, module)
     return outer
@@ -142,21 +146,27 @@ def _forced(argument: Any, own: Any) -> Any:
     return own.clone() if isinstance(argument, Tensor) and isinstance(own, Tensor) else argument
 
 
-def _agrees(got: Any, expected: Any, x: Any) -> bool:
+def _agrees(got: Any, expected: Any, x: Any, module: nn.Module) -> bool:
     """After its first result, a module may give None, as ours do for attention's weights."""
     first, *others = zip(tree_leaves(got), tree_leaves(expected), strict=True)
     others = [pair for pair in others if pair[0] is not None]
-    return _close(*first, x) and all(_close(*pair) for pair in others)
+    return _close(*first, x, module) and all(_close(*pair, None, module) for pair in others)
 
 
-def _close(got: Tensor, expected: Tensor, x: Any = None) -> bool:
-    """To half of the dtype's digits: of the result, or of what it adds to its input `x` if less."""
+def _close(got: Tensor, expected: Tensor, x: Any = None, module: nn.Module | None = None) -> bool:
+    """Within the tolerance: of the result, or of what it adds to its input `x` if less."""
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return False
     if not got.is_floating_point():
-        return torch.equal(got, expected)
+        return torch.equal(got.sort().values, expected.sort().values)  # a choice, in any order
     wide = expected.float()
     size = wide.norm()
     if isinstance(x, Tensor) and x.shape == wide.shape:
         size = size.minimum((wide - x).norm())
-    return bool((got - wide).norm() < size * torch.finfo(got.dtype).eps ** 0.5 / 2)
+    return bool((got - wide).norm() < size * tolerance(module, got.dtype))
+
+
+def tolerance(module: nn.Module | None, dtype: torch.dtype) -> float:
+    """Half of the digits of the dtype, or of FP8 where the module rounds activations to that."""
+    rounds = module is not None and any(isinstance(part, FP8Linear) for part in module.modules())
+    return torch.finfo(FP8 if rounds else dtype).eps ** 0.5 / 2

@@ -218,6 +218,6 @@ def test_each_kind_of_layer_is_compiled_once_for_any_length(launches, monkeypatc
     monkeypatch.setattr(replica, "compiled_forward", lambda one_token: compiled)
     kinds = {name: SETTINGS[name] * 2 for name in ("layer_types", "mlp_layer_types")}
     models = pair(num_hidden_layers=6, index_topk=6, **kinds)
-    for lengths, expected in (([13], 3), ([40], 3), ([4, 14, 9], 6), ([33] * 5, 6)):
+    for lengths, expected in (([13], 1), ([40], 1), ([4, 14, 9], 2), ([33] * 5, 2)):
         assert worst(models, lengths, 5) < EXACT
-        assert len(graphs) == expected
+        assert len(graphs) == 7 * expected  # three layers, the cursors, two RoPEs and the last norm

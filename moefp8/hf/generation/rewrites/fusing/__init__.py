@@ -48,7 +48,7 @@ def fused(model: nn.Module, so_far: nn.Module) -> Any:
     for name, module in model.named_modules():
         inner = name.startswith(tuple(f"{outer}." for outer in watchers))
         if isinstance(module, GradientCheckpointingLayer) and not inner:
-            watchers[name] = trial._through(
+            watchers[name] = trial.through(
                 functools.partial(watched, name), so_far.get_submodule(name)
             )
     trial.passing(model, so_far, watchers)  # its verdict would turn on near ties between experts
