@@ -153,7 +153,8 @@ FAULTS = {
     "no sinks": ("attend", 3, lambda sinks: sinks - 50),
     "one key of the window hidden": ("attend", 5, lambda seen: F.pad(seen[:, :-1], (0, 1))),
     "an entry seen late": ("attend", 7, lambda horizon: None if horizon is None else horizon - 1),
-    "one entry too many": ("attend", 10, lambda most: most + 1),
+    "one entry too many": ("choose", 7, lambda most: most + 1),
+    "heads weighed alike": ("choose", 3, torch.ones_like),
 }
 
 

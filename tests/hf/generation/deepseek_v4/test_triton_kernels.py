@@ -78,6 +78,24 @@ def test_compress(dtype, rate, halves, biased, width, device):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "heads", "width"), [(16, 64, 128), (32, 20, 72)], indirect=["dtype"]
+)
+def test_choose_takes_the_best_of_the_keys_in_use(dtype, heads, width, device):
+    ready, most = torch.tensor([0, 7, 41, 300]), 40
+    unready = torch.arange(300) >= ready[:, None]
+    queries, keys = (torch.randn(4, n, width).to(dtype) for n in (heads, 300))
+    angles, weights = torch.randn(4, 32) * 3, torch.randn(4, heads).to(dtype)
+    keys = keys.masked_fill(unready[..., None], torch.nan)
+    horizon = ready * 4 + torch.tensor([2, -1, 2, 0])
+    args = queries, angles.cos(), angles.sin(), weights, keys, horizon, 4, most
+    got, expected = (
+        torch.zeros_like(unready).scatter(1, chosen.cpu(), True) & ~unready
+        for chosen in (kernels.choose(*on(device, args)), twins.choose(*args))
+    )
+    assert torch.equal(got, expected) and torch.equal(got.sum(1), ready.clamp(max=most))
+
+
+@pytest.mark.parametrize(
     ("length", "most"), [(0, 0), (5, 0), (1300, 0), (100, 512), (1300, 512)], ids=str
 )
 @pytest.mark.parametrize(
@@ -89,14 +107,14 @@ def test_attend_reads_only_what_is_in_use(dtype, heads, width, size, length, mos
     visible = torch.arange(size) < torch.tensor([1, size // 2, size])[:, None]
     unready = torch.arange(length) >= ready[:, None]
     query, window, entries = (torch.randn(3, n, width).to(dtype) for n in (heads, size, length))
-    scores = torch.randn(3, length).masked_fill(unready, -torch.inf) if most else None
+    chosen = torch.rand(3, max(length, most)).argsort()[:, :most] if most else None
     angles = torch.randn(3, 64) * 3
 
     def args(unused, device):
         cos, sin = (t.to(device, dtype)[:, ::2] for t in (angles.cos(), angles.sin()))
         near = window.masked_fill(~visible[..., None], unused), visible
         far = entries.masked_fill(unready[..., None], unused), horizon
-        rest = torch.linspace(-3, 6, heads), *near, *(far if length else (None, None)), scores
-        return query.to(device), cos, sin, *on(device, rest), 4, most, width**-0.5, 0.1
+        rest = torch.linspace(-3, 6, heads), *near, *(far if length else (None, None)), chosen
+        return query.to(device), cos, sin, *on(device, rest), 4, width**-0.5, 0.1
 
     assert_close_rows(kernels.attend(*args(torch.nan, device)), twins.attend(*args(0, "cpu")))

@@ -2,7 +2,7 @@
 
 recognition   the two rewrites, and the small model on which they are tried first
 modules       what they put in a layer's place
-ops           the three operations that those call
+ops           the four operations that those call
 twins         the operations in plain PyTorch
 kernels       the same in Triton, for a GPU
 """

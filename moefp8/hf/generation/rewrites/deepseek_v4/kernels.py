@@ -14,7 +14,9 @@ from triton import cdiv, next_power_of_2
 from moefp8.hf.generation.rewrites.deepseek_v4 import twins
 
 _RUN = 256  # channels of the streams that one block projects
-_HEADS = 16  # that one block attends for, which is the least that tensor cores take
+_SCORED = 64  # keys that one block scores
+_HEADS = 16  # that one block attends for
+_KEY_BYTES = 64  # of each channel, that it takes at a time
 _SPLITS = 32  # the most blocks that share a head's keys
 _BLOCKS = 256  # that are worth launching
 _LOWEST = tl.constexpr(-1e30)  # where -inf would give NaN
@@ -33,7 +35,7 @@ def collapse(
     _collapse[batch, 2](
         *(streams, sums, *vectors, *results, *settings),
         *(*sizes, mixes2, runs),
-        num_warps=8,
+        num_warps=4 if width <= 4096 else 8,
     )
     return results
 
@@ -60,6 +62,28 @@ def compress(
     )
 
 
+def choose(
+    queries: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    horizon: Tensor,
+    rate: int,
+    most: int,
+) -> Tensor:
+    (batch, heads, width), length = queries.shape, keys.shape[1]
+    if length <= most:
+        return twins.empty_chosen(queries, most)
+    scores = queries.new_empty(batch, length, dtype=torch.float32)
+    _score[batch, cdiv(length, _SCORED)](
+        *_dense(queries, weights, keys, horizon),
+        *(*_table(cos, sin), scores, length, rate),
+        *(heads, _padded(heads), _SCORED, cos.shape[1], width, _padded(width)),
+    )
+    return scores.topk(most, sorted=False).indices
+
+
 def attend(
     query: Tensor,
     cos: Tensor,
@@ -69,28 +93,25 @@ def attend(
     visible: Tensor,
     entries: Tensor | None,
     horizon: Tensor | None,
-    scores: Tensor | None,
+    chosen: Tensor | None,
     rate: int,
-    most: int,
     scale: float,
     eps: float,
 ) -> Tensor:
     """Several blocks share each head's keys, and a second kernel joins their results."""
     query, sinks, window, visible, entries, horizon, chosen = _dense(
-        query, sinks, window, visible, entries, horizon, twins.best(scores, most)
+        query, sinks, window, visible, entries, horizon, chosen
     )
-    if cos.stride() != sin.stride():
-        cos, sin = _dense(cos, sin)
     (batch, heads, width), size = query.shape, window.shape[1]
     length = 0 if entries is None else entries.shape[1]
-    picks = 0 if chosen is None else most
-    groups, keys = cdiv(heads, _HEADS), 64 // query.element_size()
+    picks = chosen.shape[1] if chosen is not None and chosen.shape[1] < length else 0
+    groups, keys = cdiv(heads, _HEADS), _KEY_BYTES // query.element_size()
     splits = min(cdiv(size + (picks or length), keys), _SPLITS, cdiv(_BLOCKS, batch * groups))
     sums = query.new_empty(batch, heads, splits, width, dtype=torch.float32)
     tops, totals = sums.new_empty(sums.shape[:3]), sums.new_empty(sums.shape[:3])
     out = torch.empty_like(query)
-    shared = cos, sin, *cos.stride(), sums, tops, totals
-    sizes = cos.shape[1], width, max(16, next_power_of_2(width))
+    shared = *_table(cos, sin), sums, tops, totals
+    sizes = cos.shape[1], width, _padded(width)
     # What is absent is never read. Another tensor stands for it, so that one kernel serves all.
     nothing = query.new_empty(1, dtype=torch.long)
     tables = ((entries, window), (horizon, nothing), (chosen, nothing))
@@ -101,6 +122,17 @@ def attend(
     )
     _join[batch, heads](out, sinks, *shared, splits, _SPLITS, *sizes, num_warps=8)
     return out
+
+
+def _padded(size: int) -> int:
+    return max(16, next_power_of_2(size))  # the least that tensor cores take
+
+
+def _table(cos: Tensor, sin: Tensor) -> tuple[Tensor | int, ...]:
+    """With the strides of both, since they may be every other column of a table."""
+    if cos.stride() != sin.stride():
+        cos, sin = _dense(cos, sin)
+    return cos, sin, *cos.stride()
 
 
 def _dense(*tensors: Tensor | None) -> list[Tensor]:
@@ -248,6 +280,24 @@ def _angles(cos, sin, start, stride, PAIRS: tl.constexpr, D: tl.constexpr, D2: t
     index, turns = _turning(PAIRS, D, D2)
     at = start + index * stride
     return tl.load(cos + at, turns, 1.0).to(tl.float32), _wide(sin + at, turns)
+
+
+@triton.jit(do_not_specialize=["row_stride", "length"])
+def _score(
+    queries, weights, keys, horizon, cos, sin, row_stride, stride, scores, length, rate,
+    H: tl.constexpr, H2: tl.constexpr, KEYS: tl.constexpr,
+    PAIRS: tl.constexpr, D: tl.constexpr, D2: tl.constexpr,
+):  # fmt: skip
+    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * KEYS + tl.arange(0, KEYS)
+    head, d = tl.arange(0, H2), tl.arange(0, D2)[None, :]
+    ready = n < (tl.load(horizon + row) + 1) // rate
+    k = tl.load(keys + (row * length + n[:, None]) * D + d, ready[:, None] & (d < D), 0.0)
+    q = _wide(queries + (row * H + head[:, None]) * D + d, (head[:, None] < H) & (d < D))
+    weight = _wide(weights + row * H + head, head < H)
+    c, s = _angles(cos, sin, row * row_stride, stride, PAIRS, D, D2)
+    matches = tl.dot(k, _rotated(q, c, s).to(k.dtype).T, input_precision="ieee")
+    score = tl.sum(tl.maximum(matches, 0.0) * weight[None, :], 1)
+    tl.store(scores + row * length + n, tl.where(ready, score, float("-inf")), n < length)
 
 
 @triton.jit(do_not_specialize=["row_stride", "size", "length", "picks", "rate"])

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from moefp8.hf.generation.cache.compressed import Stream
@@ -41,23 +40,21 @@ class Attention(nn.Module):
         key = twins.rotated(self.kv_norm(self.kv_proj(x)), cos, sin)[:, None]
         window = FixedLayer.update(layer, key, key)[0][:, 0]
 
-        entries = horizon = scores = None
-        rate = most = 0
+        entries, horizon, chosen, rate = None, None, None, 0
         if self.compressor is not None:
             horizon, stream = layer.clock(), layer.streams["compressor"]
             entries, rate = _compressed(self.compressor, x, horizon, stream), stream.rate
             if (indexer := getattr(self.compressor, "indexer", None)) is not None:
                 keys = _compressed(indexer, x, horizon, layer.streams["indexer"])
                 queries = indexer.q_b_proj(latent).view(batch, -1, indexer.head_dim)
-                scores = indexer.scorer(twins.rotated(queries, cos, sin)[:, None], keys, x)[:, 0]
+                weights = indexer.scorer.weights_proj(x)[:, 0]  # its scales change no order
                 horizon, most = layer.horizon(position_ids[:, 0]), indexer.index_topk
-                ends = torch.arange(1, keys.shape[1] + 1, device=x.device) * rate - 1
-                scores = scores.masked_fill(ends > horizon[:, None], -torch.inf)
+                chosen = ops.choose(queries, cos, sin, weights, keys, horizon, rate, most)
 
         query = self.q_b_proj(latent).view(batch, -1, self.head_dim)
         out = ops.attend(
             *(query, cos, sin, self.sinks, window, layer.span.visible),
-            *(entries, horizon, scores, rate, most, self.scaling, _eps(self.q_b_norm)),
+            *(entries, horizon, chosen, rate, self.scaling, _eps(self.q_b_norm)),
         )
         grouped = self.o_a_proj(out.view(batch, 1, self.config.o_groups, -1))
         return self.o_b_proj(grouped.flatten(2)), None

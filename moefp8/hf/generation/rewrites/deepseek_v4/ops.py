@@ -28,4 +28,5 @@ def _operation(twin: Callable[..., Any], fake: Callable[..., Any], *mutates: str
 
 collapse = _operation(twins.collapse, twins.empty_collapsed)
 compress = _operation(twins.compress, lambda *args: None, "ring", "biased", "entries")
+choose = _operation(twins.choose, twins.empty_chosen)
 attend = _operation(twins.attend, lambda query, *rest: query.new_empty(query.shape))

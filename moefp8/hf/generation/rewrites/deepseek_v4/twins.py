@@ -93,6 +93,32 @@ def compress(
     entries[rows, clock[rows] // rate] = rotated(entry, cos, sin)[:, 0]
 
 
+def empty_chosen(queries: Tensor, *rest: Any) -> Tensor:
+    return queries.new_empty(queries.shape[0], rest[-1], dtype=torch.long)
+
+
+def choose(
+    queries: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    horizon: Tensor,
+    rate: int,
+    most: int,
+) -> Tensor:
+    """The places of each row's `most` best keys, among which those past its `horizon` come last.
+
+    queries are [B, heads, D] and weights [B, heads]. With room for no more keys, it sets nothing.
+    """
+    if keys.shape[1] <= most:
+        return empty_chosen(queries, most)
+    matches = (rotated(queries, cos, sin).float() @ keys.float().mT).relu()
+    ready = torch.arange(keys.shape[1], device=keys.device) < (horizon[:, None] + 1) // rate
+    scores = (matches * weights[..., None]).sum(1).masked_fill(~ready, -torch.inf)
+    return scores.topk(most, sorted=False).indices
+
+
 def attend(
     query: Tensor,
     cos: Tensor,
@@ -102,32 +128,24 @@ def attend(
     visible: Tensor,
     entries: Tensor | None,
     horizon: Tensor | None,
-    scores: Tensor | None,
+    chosen: Tensor | None,
     rate: int,
-    most: int,
     scale: float,
     eps: float,
 ) -> Tensor:
     """Norm and rotate query [B, heads, D], attend, and rotate back. Keys are also the values.
 
-    A row sees the `visible` keys of its window, and the entries that end by its `horizon`. With
-    `scores`, which are -inf for all later entries, it sees only the best `most`.
+    A row sees the `visible` keys of its window, and the entries that end by its `horizon`. If
+    there is room for more entries than are `chosen`, it sees only those.
     """
     query = rotated(query * _rms_factor(query, eps).to(query.dtype), cos, sin)
     keys = window
     if entries is not None and horizon is not None:
         places = torch.arange(entries.shape[1], device=query.device).expand(len(query), -1)
-        if (chosen := best(scores, most)) is not None:
+        if chosen is not None and chosen.shape[1] < entries.shape[1]:
             places = chosen
         keys = torch.cat([window, entries.take_along_dim(places[..., None], 1)], 1)
         visible = torch.cat([visible, places < (horizon[:, None] + 1) // rate], 1)
     logits = (query @ keys.mT * scale).float().masked_fill(~visible[:, None], -torch.inf)
     weights = torch.cat([logits, sinks[:, None].expand(len(query), -1, 1)], 2).softmax(2)
     return rotated(weights[..., :-1].to(keys.dtype) @ keys, cos, -sin)
-
-
-def best(scores: Tensor | None, most: int) -> Tensor | None:
-    """The places of each row's highest scores, or None if that leaves none out."""
-    if scores is None or scores.shape[1] <= most:
-        return None
-    return scores.topk(most, sorted=False).indices
