@@ -64,11 +64,11 @@ def layer_of(tensors: Sequence[Any], words: str, numbers: Sequence[float]) -> Ex
 def flattened_projection(
     linears: Sequence[Linear], fused: Fused
 ) -> tuple[list[Tensor | None], str, list[float]]:
-    weight, *numbers = fused.norm or (None, 0.0, 0.0, False)
+    weight, eps, offset, rounded = fused.norm or (None, 0.0, 0.0, False)
     tensors = [weight, fused.up, fused.gate, fused.residual]
     tensors += [t for linear in linears for t in (linear.weight, linear.bias)]
     widths = "".join(["w" if linear.wide else "n" for linear in linears])
-    return tensors, *_with_activation(widths, numbers, fused.activation)
+    return tensors, *_with_activation(widths, [eps, offset, rounded], fused.activation)
 
 
 def projection_of(

@@ -216,7 +216,8 @@ def test_a_tensor_that_no_trial_saw_is_not_ignored(launches):
     model._validate_model_kwargs = lambda given: None
     inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     expected = forced(model, inputs, 4)
-    assert_same_logits(forced(moefp8.optimize(model), inputs, 4), expected)
+    with pytest.warns(RuntimeWarning, match="unfused layers.*did not take in its trial"):
+        assert_same_logits(forced(moefp8.optimize(model), inputs, 4), expected)
     assert launches and fused_jobs(model) == [SHARED] * 2
 
 
