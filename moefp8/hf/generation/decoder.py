@@ -126,9 +126,10 @@ class Decoder:
                 _log.debug("A decoding step could not be built", exc_info=True)
                 self._failures[kind, name] = _summary(error)
                 continue
-            if name == "plain":
-                reason = self._failures[kind, "many"]
-                self.warn(f"the graphs hold uncompiled layers, which is slower, because {reason}")
+            if name != best:
+                lost, what = ("many", "uncompiled") if name == "plain" else ("few", "unfused")
+                reason = self._failures[kind, lost]
+                self.warn(f"the graphs hold {what} layers, which is slower, because {reason}")
             return step
         raise Obstacle(self._failures[kind, "plain"])
 

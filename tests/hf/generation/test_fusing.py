@@ -34,7 +34,7 @@ JOBS = {
     "gpt_oss": [PLAIN] * 2,
     "qwen2_moe": [SHARED] * 2,
     "qwen3_next": ["1+ norm-2 norm-block(Shared)+", SHARED],
-    "deepseek_v2": LATENT,
+    "deepseek_v2": [job.replace(" norm-1", "") for job in LATENT],  # its queries have no latent
     "deepseek_v3": LATENT,
     "granitemoe": ["1 norm-3 norm-block"] * 2,
 }
