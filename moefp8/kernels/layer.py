@@ -91,6 +91,7 @@ def _run_chunk(
     choices: Choices,
     routing: Routing = NO_ROUTING,
     added: Tensor | None = None,
+    least_scratch: int = 0,
 ) -> None:
     device, form = x.device, form_of(layer)
     plan, arch = _plan(sizes, form, x.dtype, device, launch.multiprocessors(device), choices)
@@ -100,7 +101,7 @@ def _run_chunk(
     gate_up = launch.weight_matrix(layer.gate_up, form.expands)
     down = launch.weight_matrix(layer.down, form.expands)
     extras, _kept = extras_of(layer) if form.has_extras else (NO_EXTRAS, None)
-    scratch = memory.scratch(plan.scratch_bytes, device)
+    scratch = memory.scratch(max(plan.scratch_bytes, least_scratch), device)
     tokens = x.data_ptr(), x.stride(0) * x.element_size()
     chosen = ids.data_ptr(), ids.element_size(), gates.data_ptr(), gates.dtype
     places = scratch.data_ptr(), out.data_ptr()
@@ -150,10 +151,12 @@ def experts(
     if step == tokens or routing is not NO_ROUTING:
         _run_chunk(x, ids, gates, y, sizes, layer, choices, routing, added)
     else:
+        # A server measures its memory at its longest batch, so no shorter one may need more.
+        run = functools.partial(_run_chunk, least_scratch=SCRATCH_LIMIT)
         for start in range(0, tokens, step):
             part = slice(start, start + step)
             fewer = sizes._replace(tokens=min(step, tokens - start))
-            _run_chunk(x[part], ids[part], gates[part], y[part], fewer, layer, choices)
+            run(x[part], ids[part], gates[part], y[part], fewer, layer, choices)
     if out is None:
         return y[:, :hidden].contiguous() if hidden % VECTOR else y
     return out if y is out else out.copy_(y[:, :hidden])

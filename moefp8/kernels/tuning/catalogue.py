@@ -91,9 +91,11 @@ def masked_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> l
 
 def served_specs(layer: Experts, dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
     """For any shard of the layer in a server, which pads it to whole blocks, in either format."""
-    if not is_fusable(layer.activation) or form_of(layer).expands or layer.norm:
+    if not is_fusable(layer.activation) or layer.norm:
         return []
-    return form_specs(form_of(layer), SCALE_BLOCK, dtype, loop) + masked_specs(layer, dtype, loop)
+    form = form_of(layer)
+    masked = [] if form.expands else masked_specs(layer, dtype, loop)
+    return form_specs(form, SCALE_BLOCK, dtype, loop) + masked
 
 
 def linear_specs(dtype: torch.dtype, loop: Loop = "hopper") -> list[Spec]:
