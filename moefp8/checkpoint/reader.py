@@ -40,6 +40,7 @@ DTYPES = FLOATS | {
     "U8": torch.uint8,
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
 }
+SPELLINGS = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Stored(NamedTuple):

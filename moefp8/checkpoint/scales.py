@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moefp8.checkpoint.formats import BLOCK, CHANNEL, TENSOR
+from moefp8.checkpoint.formats import BLOCK, CHANNEL, GROUP, TENSOR
 from moefp8.checkpoint.weights import Packing
-from moefp8.core.constants import SCALE_BLOCK, blocks
+from moefp8.core.constants import MX_GROUP, SCALE_BLOCK, blocks, ceil_div
 from moefp8.core.formats import SCALE_SUFFIX
 
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
@@ -21,6 +21,7 @@ _BESIDE = ("scale", "qscale_weight", "scale_weight", "weight_quantizer.scale")
 # Scales of activations and caches. moefp8 measures activations on each call, and keeps the cache.
 UNUSED = (
     *("input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "act_scale"),
+    "input_global_scale",
     *("qscale_act", "output_scale", "output_zero_point", "input_quantizer.scale"),
     *("kv_scale", "k_scale", "v_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point"),
 )
@@ -85,6 +86,8 @@ def grids(
     outputs, inputs = (columns, rows) if packing.transposed else (rows, columns)
     # On a square weight, the scales of its inputs could also be those of its outputs, turned round.
     found = {(*lead, *inputs.shape): inputs} if n != k else {}
+    groups = (ceil_div(n, MX_GROUP), k) if packing.transposed else (n, ceil_div(k, MX_GROUP))
+    found[*lead, *groups] = Grid(GROUP, groups)
     # Where two agree in shape, as on a weight of one block, they agree in meaning: the last stays.
     found |= {(*lead, *outputs.shape): outputs, (*lead, max(outputs.shape)): outputs}
     found |= {(*lead, *ones): whole for ones in ((), (1,), (1, 1), (1, 1, 1, 1))}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from moefp8.checkpoint import formats, reader
+from moefp8.checkpoint import configs, reader
 from moefp8.checkpoint.reader import ADAPTER_CONFIG, CONFIG
 
 _PREFIX, _LOCK = ".saving-", ".saving.lock"
@@ -95,7 +95,7 @@ def _install(folder: Path) -> None:
     old = [folder / config]
     if config == CONFIG:  # shards go before the index, which names those that are left
         old += replaced_shards(folder)
-        old += [folder / name for name in (*reader.ENTRY_POINTS, formats.MODELOPT_CONFIG)]
+        old += [folder / name for name in (*reader.ENTRY_POINTS, *configs.FILES)]
     _sync(folder)
     for file in old:
         file.unlink(missing_ok=True)

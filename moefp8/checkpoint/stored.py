@@ -1,5 +1,6 @@
 """A checkpoint's weights, float or quantised, each read together with its scales."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -22,18 +23,17 @@ from moefp8.core.formats import SCALE_SUFFIX, Format, Weight
 # What follows a weight's name in the name of a tensor that only describes it.
 _COMPANION = re.compile(r"(_scale_inv|_weight_scale|_scales?|_blocks|_zero_point)$")
 _OTHER_FORMATS = {
-    "pre_quant_scale": "FP8 with smoothed activations",
-    "weight_scale_2": "NVFP4",
-    "weight_global_scale": "NVFP4",
-    "weight_packed": "packed INT4 or FP4",
-    "qweight": "INT4 (GPTQ or AWQ)",
+    "weight_scale_2": "NVFP4 beside weights of another format",
+    "weight_global_scale": "NVFP4 beside weights of another format",
+    "weight_packed": "packed weights of an unknown kind",
 }
+_SMOOTHING = (".pre_quant_scale", ".act.scales")
 
 
 class Weights:
     """`tensors` has each weight under its float name and shape, and no scales or the like.
 
-    `requantized` names what was rounded again.
+    `requantized` names what was rounded again, and `rescaled` what had its scales rounded.
     """
 
     def __init__(
@@ -42,10 +42,11 @@ class Weights:
         """`known` says whether the model has a place for a tensor. Only those are checked."""
         self.checkpoint, self.declared = checkpoint, declared
         self.requantized: set[str] = set()
+        self.rescaled: set[str] = set()
         found = checkpoint.tensors
         self.listing = listing = dialects.Listing(found, declared, known)
         companions = {c for n, named in listing.scales.items() for c in (*named, f"{n}_zero_point")}
-        if listing.scales:
+        if listing.scales or declared.experts:
             companions |= {n for n in found if n.endswith(scales.UNUSED) and not known(n)}
         self.tensors = {name: stored for name, stored in found.items() if name not in companions}
 
@@ -53,17 +54,19 @@ class Weights:
             owners = (name, _COMPANION.sub("", name), name.rpartition(".")[0] + ".weight")
             if any(map(known, owners)) and not self._is_stale_scale(name, owners):
                 checkpoint.refuse_absent(name)
-        for name in self.tensors:
-            module, _, word = name.rpartition(".")
-            if word in _OTHER_FORMATS and (known(f"{module}.weight") or word == "pre_quant_scale"):
-                refuse(f"{_OTHER_FORMATS[word]} ({name})")
         self.quantized = dialects.find(listing)
         for name, weight in self.quantized.items():
-            file, _, _, ours = found[weight.parts["data"].name]
+            stored = found[weight.parts["data"].name]
             for part in weight.names:
                 self.tensors.pop(part, None)
-            ours &= name in weight.names
-            self.tensors[name] = Stored(file, weight.format.title, weight.shape, ours)
+            own = weight.in_own_layout(stored)
+            self.tensors[name] = Stored(stored.file, weight.format.title, weight.shape, own)
+        for name in self.tensors:
+            module, _, word = name.rpartition(".")
+            if name.endswith(_SMOOTHING):
+                refuse(f"a format with smoothed activations ({name})")
+            if word in _OTHER_FORMATS and known(f"{module}.weight"):
+                refuse(f"{_OTHER_FORMATS[word]} ({name})")
 
     def _is_stale_scale(self, name: str, owners: tuple[str, ...]) -> bool:
         """Whether the index still lists the scale of a weight that has been expanded to floats."""
@@ -72,6 +75,10 @@ class Weights:
 
     def format_of(self, name: str) -> Format | None:
         return self.quantized[name].format if name in self.quantized else None
+
+    def hold_in(self, name: str, common: Format) -> None:
+        """Read a weight into the format that `integers.common` gave for it and some others."""
+        self.quantized[name] = dataclasses.replace(self.quantized[name], format=common)
 
     def check(self, name: str) -> None:
         """Raise unless this tensor, which the model holds as floats, can be read right."""
@@ -99,14 +106,26 @@ class Weights:
         observe: Observer | None = None,
     ) -> Weight:
         """In the experts layer's layout, with `parts` slots for each expert."""
-        matrices = (m for stack in stacks if stack.slots for m in self._matrices(stack, device))
         experts = sum(len(stack.slots) for stack in stacks) // parts
-        return stack_experts(quantized(matrices, parts, target, observe), experts, parts, device)
+        weights = self.matrices(stacks, parts, target, device, observe)
+        return stack_experts(weights, experts, parts, device)
+
+    def matrices(
+        self,
+        stacks: Sequence[Stack],
+        parts: int,
+        target: Format,
+        device: torch.device | str = "cpu",
+        observe: Observer | None = None,
+    ) -> Iterator[tuple[int, Weight]]:
+        """Each with its slot. Floats become `target`, which the others must be in."""
+        matrices = (m for stack in stacks if stack.slots for m in self._matrices(stack, device))
+        return quantized(matrices, parts, target, observe)
 
     def _matrices(self, stack: Stack, device: torch.device | str) -> Iterator[Matrix]:
         name, stored = stack.name, self.tensors[stack.name]
         if name in self.quantized:
-            for slot, value in self.quantized[name].matrices(self.checkpoint.read, stack, device):
+            for slot, value in self._noted(name).matrices(self.checkpoint.read, stack, device):
                 if isinstance(value, Tensor):
                     self.requantized.add(name)
                 yield Matrix(name, slot, value)
@@ -121,4 +140,9 @@ class Weights:
     def floats(self, name: str) -> Tensor:
         """A tensor's values: as stored, or in float32 if it is quantised."""
         read = self.checkpoint.read
-        return self.quantized[name].floats(read) if name in self.quantized else read(name)
+        return self._noted(name).floats(read) if name in self.quantized else read(name)
+
+    def _noted(self, name: str) -> dialects.Quantized:
+        if self.quantized[name].rounds(self.checkpoint.read):
+            self.rescaled.add(name)
+        return self.quantized[name]

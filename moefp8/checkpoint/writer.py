@@ -1,4 +1,4 @@
-"""Writing an FP8 checkpoint: shards, their index, the config and a notice for other loaders."""
+"""Writing a checkpoint: shards, their index and a notice for other loaders."""
 
 import contextlib
 import dataclasses
@@ -15,13 +15,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moefp8.checkpoint.reader import INDEX, OWN_INDEX, OWN_STEM, SINGLE_FILE, VERSION, VERSION_KEY
-from moefp8.core.constants import SCALE_BLOCK
 
 README = "README.md"
 NOTICE_TITLE = "## Load this checkpoint with moefp8"
 _NOTICE = f"""{NOTICE_TITLE}
 
-Only `moefp8.from_pretrained` is known to read these FP8 weights right, because {{reason}}.
+Only `moefp8.from_pretrained` is known to read these weights right, because {{reason}}.
 The weight files have names of their own, so that other loaders stop instead of misreading them.
 Do not rename them.
 """
@@ -29,7 +28,7 @@ _EARLIER_NOTICE = re.compile(rf"(?s)(\n\n)?{NOTICE_TITLE}.*?Do not rename them\.
 
 
 class Entry(NamedTuple):
-    """A tensor to write, or a weight with its scale, produced only when its shard is due."""
+    """A tensor to write, or a weight with its scales, produced only when its shard is due."""
 
     size: int  # bytes, near enough to fill shards by
     produce: Callable[[], dict[str, Tensor]]
@@ -40,19 +39,7 @@ class Contents:
     """Everything that decides what a checkpoint's weight files hold."""
 
     entries: list[Entry] = dataclasses.field(default_factory=list)
-    float_linears: list[str] = dataclasses.field(default_factory=list)
     private: str | None = None  # why only moefp8 is known to read it
-
-    def quantization_config(self) -> dict[str, Any]:
-        names = sorted(set(self.float_linears))
-        return {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [SCALE_BLOCK, SCALE_BLOCK],
-            "modules_to_not_convert": names,  # as transformers spells it
-            "ignored_layers": names,  # as vLLM and SGLang do
-        }
 
     def shards(self, limit: int) -> dict[str, list[Entry]]:
         """The entries of each file, in order."""

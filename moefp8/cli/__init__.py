@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from moefp8 import __version__
+from moefp8.core.formats import FORMATS, PRECISIONS
 from moefp8.kernels.runtime import support
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -79,7 +80,7 @@ def _add_answer_options(sub: argparse.ArgumentParser, tokens: int) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="moefp8", description="Run the experts of mixture-of-experts models in FP8."
+        prog="moefp8", description="Run the experts of mixture-of-experts models in FP8 or 4 bits."
     )
     parser.add_argument("--version", action="version", version=f"moefp8 {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -91,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--traceback", action="store_true", help="show where an error arose")
         return sub
 
-    generate = command("generate", "answer a prompt with FP8 experts")
+    generate = command("generate", "answer a prompt with quantised experts")
     # Not nargs="?", with which argparse would miss a prompt that comes after an option.
     prompt = generate.add_argument(
         "prompt", type=_text, metavar="[PROMPT]", help="default: standard input"
@@ -105,10 +106,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_answer_options(generate, tokens=128)
     _add_answer_options(chat, tokens=2048)
 
-    convert = command("convert", "write an FP8 checkpoint from a BF16 one")
+    convert = command("convert", "write a quantised checkpoint from a BF16 one")
     convert.add_argument("destination", metavar="DESTINATION", help="a new or empty folder")
     convert.add_argument(
-        "--linears", action="store_true", help="quantise attention and dense layers too"
+        "--linears", action="store_true", help="put attention and dense layers in FP8 too"
     )
 
     precompile = command("precompile", "fill the kernel cache for a model, with or without a GPU")
@@ -120,15 +121,24 @@ def _parser() -> argparse.ArgumentParser:
         "--tokens", type=_count, nargs="+", metavar="N", help="the token counts to time"
     )
     check.add_argument(
-        "--accuracy", action="store_true", help="compare MODEL's predictions in FP8 and in BF16"
+        "--accuracy", action="store_true", help="compare MODEL's predictions with BF16's"
     )
     check.add_argument("--text", type=Path, metavar="FILE", help="your own text for --accuracy")
     check.add_argument(
-        "--against", metavar="MODEL", help="the BF16 original, for --accuracy on an FP8 checkpoint"
+        "--against",
+        metavar="MODEL",
+        help="the BF16 original, for --accuracy on a quantised checkpoint",
     )
     for sub in (generate, chat, check):
         sub.add_argument("--device", help="such as cpu or cuda:1, or auto for all the GPUs")
         sub.add_argument(
             "--trust-remote-code", action="store_true", help="run the tokenizer's own code"
         )
+    plain = ", ".join(name for name in FORMATS if "-" not in name)
+    for sub in (generate, chat, check, precompile, convert):
+        about = f"what float experts become: {plain}. Default: fp8"
+        sub.add_argument("--format", choices=list(FORMATS), metavar="FORMAT", help=about)
+        if sub is not convert:
+            about = "of the experts' products: bf16 leaves activations unquantised"
+            sub.add_argument("--precision", choices=PRECISIONS, help=about)
     return parser

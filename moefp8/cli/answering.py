@@ -125,7 +125,12 @@ def _load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
     if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
     whole: Any = from_pretrained(
-        args.model, revision=args.revision, device_map=device_map, dtype=args.dtype
+        args.model,
+        precision=args.precision,
+        format=args.format,
+        revision=args.revision,
+        device_map=device_map,
+        dtype=args.dtype,
     )
     model = getattr(whole, "thinker", whole)  # of a model that also speaks, the part that writes
     if GenerationMixin not in type(model).__mro__:

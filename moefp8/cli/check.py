@@ -7,6 +7,7 @@ import torch
 
 from moefp8 import kernels
 from moefp8.cli.devices import choose_device, describe_path
+from moefp8.core.formats import format_named
 from moefp8.diagnostics.gemm_report import report
 from moefp8.diagnostics.selftest import self_test
 from moefp8.kernels.config.spec import Epilogue
@@ -44,7 +45,9 @@ def run(args: argparse.Namespace) -> int:
         # First, since a trap in the self-test would end this process's GPU work.
         blackwell_passed = _check_blackwell(device)
         print("Self-test:")
-        passed = self_test(device)
+        passed = self_test(
+            device, target=format_named(args.format or "fp8"), precision=args.precision
+        )
         if passed and not blackwell_passed:
             raise RuntimeError(f"the Blackwell loop FAILED: leave {support.SWITCH} unset")
     if not passed:

@@ -15,10 +15,11 @@ from moefp8.diagnostics import accuracy
 from moefp8.hf import from_pretrained
 from moefp8.hf.loading import load_unquantized
 from moefp8.hf.source import Source, open_floats
+from moefp8.layers import QuantizedExperts
 
 
 def check_accuracy(args: argparse.Namespace) -> bool:
-    """Print the comparison. It fails only if the FP8 model's predictions are not finite."""
+    """Print the comparison. It fails only if the quantised model's predictions are not finite."""
     text = decoded(args.text.read_bytes(), f"--text {args.text}") if args.text else None
     source = Source(args.model, {"revision": args.revision})
     original = Source(args.against) if args.against else source
@@ -38,14 +39,24 @@ def check_accuracy(args: argparse.Namespace) -> bool:
     exact = accuracy.predict(model, texts, _progress(floats))
     del model
     gc.collect()
-    model = from_pretrained(args.model, revision=args.revision, device_map=device_map, dtype=dtype)
-    rounded = accuracy.predict(model, texts, _progress("FP8"))
+    model = from_pretrained(
+        args.model,
+        args.precision,
+        args.format,
+        revision=args.revision,
+        device_map=device_map,
+        dtype=dtype,
+    )
+    layers = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
+    formats = " and ".join(sorted({layer.format.title for layer in layers}))
+    precisions = " and ".join(sorted({layer.as_record().precision for layer in layers}))
+    rounded = accuracy.predict(model, texts, _progress(formats))
     if exact[0].shape != rounded[0].shape:
         raise ValueError(f"{source.name} and {original.name} have different vocabularies")
 
     result = accuracy.compare(texts, exact, rounded)
     read = args.text or "moefp8's sample text"
-    print(f"FP8 against {floats}, on {read}:\n{result}")
+    print(f"{formats} at precision {precisions} against {floats}, on {read}:\n{result}")
     return math.isfinite(result.kl)
 
 

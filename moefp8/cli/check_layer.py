@@ -8,11 +8,19 @@ import psutil
 import torch
 from torch import Tensor
 
+from moefp8.cli.expecting import formats_of
 from moefp8.core import checks
 from moefp8.core.constants import SCALE_BLOCK
-from moefp8.core.formats import BLOCK_FP8, Weight
+from moefp8.core.formats import Weight
 from moefp8.diagnostics import timing
-from moefp8.diagnostics.selftest import FLOAT_BOUND, WIDTH, random_routing, self_test, worst_row
+from moefp8.diagnostics.selftest import (
+    FLOAT_BOUNDS,
+    WIDTH,
+    is_given,
+    random_routing,
+    self_test,
+    worst_row,
+)
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.experts.callers import Call
@@ -29,24 +37,26 @@ Batch = tuple[Tensor, Tensor, Tensor]
 @torch.no_grad()
 def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     source = Source(args.model, {"revision": args.revision})
-    target, config = source.expected().experts, source.config()[0]
+    expected, config = source.expected(), source.config()[0]
     model = skeleton(config)
     forms = find_experts(model)
     name, form = next(iter(forms.items()))
-    exact = model.get_submodule(name)
+    exact, formats = model.get_submodule(name), formats_of(expected, args.format, name, form)
+    target = formats[0]  # the one that is timed
     if not (top_k := top_k_of(exact, model.get_submodule(name.rpartition(".")[0]))):
         raise ValueError("the config does not say how many experts a token takes")
     # The dtype that `precompile` takes by default, so that its cache serves this command too.
     dtype = config.dtype if config.dtype in checks.FLOATS else torch.bfloat16
     kind = f"fused {form.activation or 'SwiGLU'}" if form.fused else "their own code, not fused"
-    kind += f", in {target.title}" if target != BLOCK_FP8 else ""
+    kind += f", in {' and '.join(own.title for own in formats)}"
     print(
         f"Model:  {len(forms)} layers of {form.experts} experts, top-{top_k}, "
         f"{form.hidden} -> {form.inter}, with {kind}\nSelf-test:"
     )
-    widths = (WIDTH + size % SCALE_BLOCK for size in (form.hidden, form.inter))
-    if not self_test(device, dtype, next(widths), next(widths), form.activation, target):
-        return False
+    hidden, inter = (WIDTH + size % SCALE_BLOCK for size in (form.hidden, form.inter))
+    for own in formats:
+        if not self_test(device, dtype, hidden, inter, form.activation, own, args.precision):
+            return False
 
     if form.call is Call.DENSE:
         print("Not timed: the BF16 module runs every expert on every token")
@@ -59,13 +69,15 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
         print(f"Not timed: it takes {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
         return True
     random_experts(exact, form, device)
-    layer = form.build(exact, target)
-    if target != BLOCK_FP8:
+    layer = form.build(exact, target, precision=args.precision)
+    precision = layer.precision_on(device)
+    if is_given(target, precision):
         _assign(exact, form, layer.weights())
 
-    bits = 8 // target.codes_per_byte
-    print(f"One layer with random weights{', in CUDA graphs' if on_gpu else ''}:")
-    print(f"tokens     FP{bits} ms    BF16 ms   speed-up   worst row   BF16 implementation")
+    graphs = ", in CUDA graphs" * on_gpu
+    print(f"One layer with random weights, at precision {precision}{graphs}:")
+    ours_ms = f"{target.title.partition('-')[0]} ms"
+    print(f"tokens {ours_ms:>10}    BF16 ms   speed-up   worst row   BF16 implementation")
     passed = True
     for tokens in args.tokens or (GPU_TOKENS if on_gpu else CPU_TOKENS):
         batches = [
@@ -75,7 +87,7 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
         theirs, implementation = _fastest_bf16(exact, form, batches, device)
         x, ids, gates = batches[0]
         error = worst_row(layer(x.to(dtype), ids, gates), _called(exact, form)(x, ids, gates))
-        passed &= error <= FLOAT_BOUND
+        passed &= error <= FLOAT_BOUNDS[precision]
         print(
             f"{tokens:>6} {ours * 1e3:>10.3f} {theirs * 1e3:>10.3f} {theirs / ours:>9.2f}x "
             f"{error:>11.1%}   {implementation}",

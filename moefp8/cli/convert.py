@@ -6,5 +6,11 @@ from moefp8.hf import convert
 
 
 def run(args: argparse.Namespace) -> int:
-    convert(args.model, args.destination, linears=args.linears, revision=args.revision)
+    convert(
+        args.model,
+        args.destination,
+        args.format or "fp8",
+        linears=args.linears,
+        revision=args.revision,
+    )
     return 0

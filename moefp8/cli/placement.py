@@ -5,6 +5,7 @@ import argparse
 import torch
 
 from moefp8.cli.devices import choose_device, choose_device_map
+from moefp8.cli.expecting import formats_of
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import ModelLayout
 from moefp8.hf.source import Source, skeleton
@@ -18,21 +19,29 @@ def place(args: argparse.Namespace) -> str | torch.device:
     if args.device or device_map != "auto" or torch.cuda.device_count() < 2:
         return device_map
     gpu = choose_device(None)
-    needed = weight_bytes(Source(args.model, {"revision": args.revision}), args.dtype, gpu)
+    source = Source(args.model, {"revision": args.revision})
+    needed = weight_bytes(source, args.dtype, gpu, args.format, args.precision)
     return gpu if needed <= WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0] else device_map
 
 
-def weight_bytes(source: Source, dtype: str | None, device: torch.device) -> int:
+def weight_bytes(
+    source: Source,
+    dtype: str | None,
+    device: torch.device,
+    format: str | None = None,
+    precision: str | None = None,
+) -> int:
     """The loaded model's size, from its config.
 
     It errs high: FP8 linear layers count as floats, and what may stay in float32 counts as that.
     """
-    config, target = source.config()[0], source.expected().experts
+    config, expected = source.config()[0], source.expected()
     floats = getattr(torch, dtype) if dtype else config.dtype or torch.float32
     layout = ModelLayout(skeleton(config))
     model, added = layout.skeleton, 0
     for name, form in layout.forms.items():
-        layer = form.build(model.get_submodule(name), target)
+        largest = max(formats_of(expected, format, name, form), key=lambda own: own.bits)
+        layer = form.build(model.get_submodule(name), largest, precision=precision)
         if layer.why_widened(device):
             added += sum(getattr(layer, leaf).nbytes for leaf in WEIGHTS)
         model.set_submodule(name, layer)

@@ -6,7 +6,9 @@ import torch
 from tqdm.auto import tqdm
 
 from moefp8 import kernels
+from moefp8.cli.expecting import formats_of
 from moefp8.core import checks
+from moefp8.core.formats import BLOCK_FP8
 from moefp8.hf.experts import find_experts
 from moefp8.hf.source import Source, skeleton
 from moefp8.kernels.runtime import support
@@ -22,9 +24,13 @@ def run(args: argparse.Namespace) -> int:
     specs = kernels.router_specs()
     model, expected = skeleton(config), source.expected()
     for name, form in find_experts(model).items():
-        record = form.build(model.get_submodule(name), expected.experts).as_record()
-        for needed in (kernels.layer_specs, kernels.parallel_specs, kernels.served_specs):
-            specs += needed(record, dtype, loop)
+        formats = formats_of(expected, args.format, name, form)
+        if not args.format:  # a quantised checkpoint may leave some layers in floats
+            formats.append(BLOCK_FP8)
+        for own in formats:
+            layer = form.build(model.get_submodule(name), own, precision=args.precision)
+            for needed in (kernels.layer_specs, kernels.parallel_specs, kernels.served_specs):
+                specs += needed(layer.as_record(), dtype, loop)
     if expected.fp8:  # attention and dense layers may be FP8 too
         specs += kernels.linear_specs(dtype, loop)
     specs = list(dict.fromkeys(specs))

@@ -1,4 +1,4 @@
-"""What FP8 costs a model: its predictions beside those of the float model."""
+"""What quantising costs a model: its predictions beside those of the float model."""
 
 import dataclasses
 import inspect
@@ -19,7 +19,7 @@ SAMPLE_WINDOWS = 4
 @dataclasses.dataclass(frozen=True)
 class Accuracy:
     tokens: int
-    kl: float  # KL(float || FP8), in nats a token
+    kl: float  # KL(float || quantised), in nats a token
     same_top_token: float
     float_perplexity: float
     fp8_perplexity: float

@@ -14,8 +14,8 @@ from moefp8.layers import QuantizedExperts
 EXPERTS, TOP_K, WIDTH = 8, 2, 512
 TOKENS = (1, 33, 700)
 # Bounds on the relative error of each row. The twin differs where an FP8 rounding flips between
-# the two GEMMs. Float32 differs by four FP8 roundings, which come to about 6.5%.
-TWIN_BOUND, FLOAT_BOUND = 0.03, 0.15
+# the two GEMMs. Float32 differs by four FP8 roundings, which come to about 6.5%, or by BF16's.
+TWIN_BOUND, FLOAT_BOUNDS = 0.03, {"fp8": 0.15, "bf16": 0.03}
 
 
 def worst_row(got: Tensor, expected: Tensor) -> float:
@@ -29,6 +29,11 @@ def random_routing(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tenso
     return ids, scores.softmax(-1)
 
 
+def is_given(target: Format, precision: str) -> bool:
+    """Whether to compare with the rounded weights, since their rounding would hide all else."""
+    return (target, precision) != (BLOCK_FP8, "fp8")
+
+
 def self_test(
     device: torch.device,
     dtype: torch.dtype = torch.bfloat16,
@@ -36,6 +41,7 @@ def self_test(
     inter: int = WIDTH,
     activation: Any = None,
     target: Format = BLOCK_FP8,
+    precision: str | None = None,
 ) -> bool:
     """Print the worst row at each token count, and return whether all are within bounds."""
     # Experts of different sizes, so that a scale from the wrong place shows.
@@ -44,10 +50,15 @@ def self_test(
     gate_up = torch.randn(EXPERTS, parts * inter, hidden) * sizes / hidden**0.5
     down = torch.randn(EXPERTS, hidden, inter) / sizes / inter**0.5
     weights = target.quantize(gate_up, parts), target.quantize(down)
-    if target != BLOCK_FP8:  # such weights are given, so their rounding is no error of ours
-        gate_up, down = (weight.dequantize() for weight in weights)
-    twin = QuantizedExperts.of(*weights, activation=activation)
-    layer = copy.deepcopy(twin).to(device)
+    layer = QuantizedExperts.of(*weights, activation=activation, precision=precision)
+    layer.precision = precision = layer.precision_on(device)
+    if is_given(target, precision):
+        halves = weights[0].split(parts, 1)
+        gate_up, down = (
+            torch.cat([half.dequantize() for half in halves], 1),
+            weights[1].dequantize(),
+        )
+    twin = copy.deepcopy(layer.to(device)).cpu()
     passed = True
     for tokens in TOKENS:
         x = torch.randn(tokens, hidden).to(dtype)
@@ -60,7 +71,7 @@ def self_test(
             exact[token] += inner @ down[e].T * gates[token, slot, None]
 
         y = layer(x.to(device), ids.to(device), gates.to(device))
-        results = [("float32", worst_row(y, exact), FLOAT_BOUND)]
+        results = [("float32", worst_row(y, exact), FLOAT_BOUNDS[precision])]
         if device.type != "cpu":  # there the layer is the twin
             results.insert(0, ("the twin", worst_row(y, twin(x, ids, gates)), TWIN_BOUND))
         ok = all(error <= bound for _, error, bound in results)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from moefp8.core.formats import MXFP4, Format
+from moefp8.core.formats import BLOCK_FP8, Format, format_named
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.source import skeleton
@@ -20,25 +20,33 @@ _GAIN = 0.5
 
 @torch.no_grad()
 def random_model(
-    config: PreTrainedConfig, device: torch.device | str, fp8: bool = False, *, mxfp4: bool = False
+    config: PreTrainedConfig,
+    device: torch.device | str,
+    fp8: bool = False,
+    *,
+    mxfp4: bool = False,
+    format: str | None = None,
+    precision: str | None = None,
 ) -> Any:
     """A BF16 model, built on `device`.
 
-    With `fp8`, each layer's experts are quantised before the next layer's exist. With `mxfp4`
-    they are drawn in that format, and never exist as floats.
+    With `format`, for which `fp8` and `mxfp4` are short, its experts are quantised. In FP8, each
+    layer's are before the next layer's exist. In other formats they never exist as floats.
     """
+    format = format or ("mxfp4" if mxfp4 else "fp8" if fp8 or precision else None)
+    target = format_named(format) if format else None
     model = skeleton(config).eval().requires_grad_(False)
     forms = find_experts(model)
     inside = tuple(f"{name}." for name in forms)
     for name in [name for name, _ in model.named_modules() if not name.startswith(inside)]:
         module = model.get_submodule(name)
-        if name in forms and mxfp4:
-            forms[name].install(model, name, _drawn(module, forms[name], MXFP4, device))
-            continue
         if name in forms:
-            random_experts(module, forms[name], device)
-            if fp8:
-                forms[name].install(model, name, forms[name].build(module))
+            if not target:
+                random_experts(module, forms[name], device)
+            else:
+                forms[name].check(name, target)
+                layer = _layer(module, forms[name], target, device, precision=precision)
+                forms[name].install(model, name, layer)
             continue
         module.to_empty(device=device, recurse=False)
         compat.init_weights(model, module)
@@ -47,7 +55,7 @@ def random_model(
             embedding = isinstance(module, nn.Embedding)
             weight.normal_(std=1.0 if embedding else _GAIN / weight.shape[1] ** 0.5)
     model.tie_weights()
-    return replace_experts(model) if fp8 or mxfp4 else model
+    return replace_experts(model) if target else model
 
 
 @torch.no_grad()
@@ -62,13 +70,16 @@ def random_experts(module: nn.Module, form: ExpertsForm, device: torch.device | 
 
 
 @torch.no_grad()
-def _drawn(
-    module: nn.Module, form: ExpertsForm, target: Format, device: torch.device | str
+def _layer(
+    module: nn.Module, form: ExpertsForm, target: Format, device: torch.device | str, **options: Any
 ) -> QuantizedExperts:
-    """The layer for a module on the meta device, with weights of `random_experts`' size.
+    """With weights of `random_experts`' size.
 
-    Rounding is slow, so each expert has a random choice of the rows of one rounded matrix.
+    Rounding to four bits is slow, so each expert has a random choice of one matrix's rows.
     """
+    if target == BLOCK_FP8:
+        random_experts(module, form, device)
+        return form.build(module, **options)
     for leaf in form.biases:
         holder, _, name = form.names(leaf)[0].rpartition(".")
         empty = torch.empty_like(module.get_parameter(*form.names(leaf)), device=device)
@@ -77,5 +88,6 @@ def _drawn(
     for leaf in WEIGHTS:
         experts, n, k = form.leaf_shape(leaf)
         pool = target.quantize(torch.randn(2 * n, k, device=device) * k**-0.5)
-        weights.append(pool.at(torch.rand(experts, 2 * n, device=device).argsort()[:, :n]))
-    return form.holding(module, weights)
+        rows = torch.rand(experts, 2 * n, device=device).argsort()[:, :n]
+        weights.append(pool.at(rows))
+    return form.holding(module, weights, **options)

@@ -8,32 +8,45 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moefp8.checkpoint.weights import check_scaled
+from moefp8.core.formats import BLOCK_FP8, format_named
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts, ties
 from moefp8.hf.loading.adapter import guard_biases
-from moefp8.hf.loading.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer
+from moefp8.hf.loading.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer, check_wish
 from moefp8.hf.saving import install_save, unloaded
 from moefp8.layers import QuantizedExperts
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
-    """Quantise a transformers model's experts to FP8, in place, and return the model.
+def replace_experts(
+    model: Model,
+    precision: str | None = None,
+    format: str = "fp8",
+    *,
+    batch_invariant: bool = False,
+) -> Model:
+    """Quantise a transformers model's experts to `format`, in place, and return the model.
 
+    `precision` is that of `QuantizedExperts`. If it is given, layers that are quantised already
+    take it too.
     A model that cannot be reproduced raises ValueError and is left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a loaded transformers model, got {type(model).__name__}")
-    config = FP8ExpertsConfig(batch_invariant)
+    config = FP8ExpertsConfig(batch_invariant, precision, format)
+    target = format_named(format)
     swapped = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is not None and not isinstance(quantizer, FP8ExpertsQuantizer):
         raise ValueError(
-            f"model is already quantised, by {type(quantizer).__name__}. FP8 checkpoints load "
+            f"model is already quantised, by {type(quantizer).__name__}. Its checkpoint loads "
             "with moefp8.from_pretrained, and replace_experts takes a model in BF16, FP16 or FP32"
         )
     forms = find_experts(model, required=not swapped)
+    if not forms and target != BLOCK_FP8:
+        check_wish(target, [layer.format for layer in swapped], "this model")
     for name in forms:
+        forms[name].check(name, target)
         if any(weight.is_meta for weight in model.get_submodule(name).parameters()):
             raise ValueError(
                 f"{name} has no weights: they are offloaded or on the meta device. "
@@ -59,9 +72,12 @@ def replace_experts(model: Model, *, batch_invariant: bool = False) -> Model:
         unloaded.remember_by_name(part)
     for layer in swapped:
         layer.batch_invariant = batch_invariant
+        if precision not in (None, layer.precision):
+            layer.precision = precision
+            layer.settle()
     for name, form in forms.items():
         original = model.get_submodule(name)
-        layer = form.build(original, batch_invariant=batch_invariant)
+        layer = form.build(original, target, name=name, **config.options())
         if name in tied:
             ties.share(layer, model.get_submodule(tied[name]))
         hook: Any = getattr(original, "_hf_hook", None)

@@ -22,7 +22,6 @@ from tiny_models import (
     logits,
     plain_load,
     saved_model,
-    tiny_model,
     typical_error,
 )
 from transformers import FineGrainedFP8Config, Mxfp4Config
@@ -179,42 +178,6 @@ def test_layers_left_in_bf16_are_quantised_on_load(tmp_path):
     got, expected = (m.model.layers[1] for m in (moefp8.from_pretrained(folder), expected))
     assert type(got.self_attn.q_proj) is torch.nn.Linear
     assert torch.equal(got.mlp.experts.down_proj.float(), expected.mlp.experts.down_proj.float())
-
-
-def weights_scheme(**weights):
-    group = {"targets": ["Linear"], "weights": {"symmetric": True, **weights}}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"quant_method": "modelopt_fp4"}, "NVFP4"),
-        (BLOCK_CONFIG | {"expert_dtype": "fp4", "moe_quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}, "INT4"),
-        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}, "INT4"),
-        ({"quant_method": "w4afp8"}, "w4afp8"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "gptq", "bits": 4}, "gptq INT4"),
-        ({"quant_method": "awq", "bits": 4}, "awq INT4"),
-        (BLOCK_CONFIG | {"weight_block_size": [32, 32]}, "32x32 blocks"),
-        (BLOCK_CONFIG | {"fmt": "e5m2"}, "e5m2"),
-        (weights_scheme(type="int", num_bits=4, strategy="group"), "INT4"),
-        (weights_scheme(type="float", num_bits=4, strategy="tensor_group"), "FP4"),
-        (
-            weights_scheme(type="float", num_bits=8, strategy="block", block_structure=[32, 32]),
-            "32x32",
-        ),
-    ],
-)
-def test_other_formats_are_refused_by_name_from_the_config_alone(config, message, tmp_path):
-    tiny_model("gpt_oss").config.save_pretrained(tmp_path / "model")
-    edit_config(tmp_path / "model", quantization_config=config)
-    with pytest.raises(ValueError, match=message):
-        moefp8.from_pretrained(tmp_path / "model")
-    with pytest.raises(ValueError, match=message):
-        moefp8.convert(tmp_path / "model", tmp_path / "out")
-    assert [file.name for file in tmp_path.iterdir()] == ["model"]
 
 
 def test_a_model_that_transformers_expanded_from_mxfp4_is_swapped_and_saved(tmp_path):

@@ -19,7 +19,7 @@ from tiny_models import (
 )
 
 import moefp8
-from moefp8.checkpoint import formats, reader
+from moefp8.checkpoint import configs, formats, reader
 
 INDEX = "model.safetensors.index.json"
 EXPERT = "model.layers.0.block_sparse_moe.experts.2.w3.weight"
@@ -83,7 +83,7 @@ def quark(**weight):
     ],
 )  # fmt: skip
 def test_other_names_presets_and_defaults_are_understood(config, kinds):
-    assert formats.declared(config).granularities == kinds
+    assert configs.declared(config).granularities == kinds
 
 
 @pytest.mark.parametrize(

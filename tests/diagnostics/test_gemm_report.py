@@ -102,7 +102,7 @@ def b200(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpu.name)
     monkeypatch.setattr(kernels, "why_not", lambda device: None)
     monkeypatch.setattr(support, "path", lambda device: support.Path("sm_100a", "portable"))
-    monkeypatch.setattr(check, "self_test", lambda device: True)
+    monkeypatch.setattr(check, "self_test", lambda device, **options: True)
 
 
 def checked(outcomes, monkeypatch, capsys):

@@ -209,7 +209,12 @@ def test_the_tensors_decide_where_the_config_says_nothing(family, folders, tmp_p
         ("gpt_oss", BLOCKS, lambda b: b[..., :8], f"{BLOCKS}.*shape"),
         ("deepseek_v4", W1_SCALE, None, W1),
         ("deepseek_v4", W1_SCALE, lambda s: s[:64], f"{W1_SCALE} must have shape"),
-        ("deepseek_v4", W1_SCALE, lambda s: s.view(torch.float8_e4m3fn), f"NVFP4.*{W1}"),
+        (
+            "deepseek_v4",
+            W1_SCALE,
+            lambda s: s.view(torch.float8_e4m3fn),
+            f"{W1} is NVFP4.*global scale",
+        ),
         ("deepseek_v4", W1_SCALE, lambda s: s.float() * 1.5, f"INT4.*{W1_SCALE}"),
     ],
 )

@@ -4,7 +4,7 @@ import torch
 from helpers import same_bits
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from moefp8 import FP8Experts
+from moefp8 import QuantizedExperts
 from moefp8.hf.random_weights import random_model
 
 COMMON = {
@@ -84,6 +84,7 @@ def plain_load(folder, **options):
 @torch.no_grad()
 def logits(model):
     tokens = torch.randint(3, 96, (2, 16), generator=torch.Generator().manual_seed(0))
+    tokens %= getattr(model.config, "vocab_size", 96)
     return model(tokens.to(model.device)).logits.flatten(0, 1).float()
 
 
@@ -93,7 +94,7 @@ def typical_error(got, expected):
 
 
 def expert_layers(model):
-    return {name: m for name, m in model.named_modules() if isinstance(m, FP8Experts)}
+    return {name: m for name, m in model.named_modules() if isinstance(m, QuantizedExperts)}
 
 
 def assert_same_model(got, expected):

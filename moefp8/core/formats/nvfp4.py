@@ -53,6 +53,7 @@ class _NVFP4(Format):
         groups = nibbles.finite_groups(matrix, self)
         steps = groups.abs().amax(-1) / E2M1[-1]
         whole = (steps.max() / FP8_MAX).clamp_min(MIN_SCALE)
+        whole = whole.reciprocal().reciprocal()  # which survives a file that holds its reciprocal
         scale = (steps / whole).clamp_max_(FP8_MAX).to(FP8)
         steps = scale.float() * whole
         codes = nibbles.nearest(groups / steps.masked_fill_(steps == 0, torch.inf)[..., None])

@@ -125,6 +125,14 @@ class ExpertsForm:
         tensor = tensor.mT if packing.transposed else tensor
         return tensor.flatten(0, 1) if self.flat else tensor
 
+    def check(self, name: str, target: Format) -> None:
+        """Raise unless the module of this name could be quantised to `target`."""
+        if self.hidden % target.multiple or self.inter % target.multiple:
+            raise ValueError(
+                f"{target.title} needs widths that are multiples of {target.multiple}, and {name} "
+                f"has {self.hidden} and {self.inter}"
+            )
+
     def weights_of(self, module: nn.Module, leaf: str) -> list[Tensor]:
         return [module.get_parameter(name) for name in self.names(leaf)]
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from moefp8.checkpoint.dialects import integers
+from moefp8.checkpoint.formats import refuse
 from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.stored import Weights
 from moefp8.checkpoint.weights import PLAIN, Packing, Stack
@@ -71,18 +73,25 @@ class Reading:
             raise
 
     def formats(self, weights: Weights, floats: Format) -> dict[str, Format]:
-        """Of each experts module's layer. Float weights become `floats`."""
-        held: dict[str, dict[Format | None, str]] = collections.defaultdict(dict)
+        """Of each experts module's layer, which `weights` then gives. Floats become `floats`."""
+        names: dict[str, list[str]] = collections.defaultdict(list)
         for (module, _), stacks in self.stacks.items():
-            held[module] |= {weights.format_of(stack.name): stack.name for stack in stacks}
+            names[module] += (stack.name for stack in stacks)
         formats = {}
-        for module, names in held.items():
-            formats[module] = own = min(filter(None, names), key=lambda f: f.bits, default=floats)
-            for other in names.keys() - {own}:
-                if other or (own != BLOCK_FP8 and len(names) > 1):
-                    raise ValueError(
-                        f"{names[other]} is not {own.title}, as other weights of {module} are"
-                    )
+        for module, own in names.items():
+            kinds = {weights.format_of(name): name for name in own}
+            if set(kinds) == {None}:
+                self.layout.forms[module].check(module, floats)
+                formats[module] = floats
+            elif common := integers.common(kind or BLOCK_FP8 for kind in kinds):
+                formats[module] = common
+                for name in weights.quantized.keys() & own:
+                    weights.hold_in(name, common)
+            else:
+                each = (
+                    f"{kind.title if kind else 'floats'} ({name})" for kind, name in kinds.items()
+                )
+                refuse(f"{' and '.join(each)} within one layer's experts")
         for pair in self.layout.tied_experts.items():
             formats |= dict.fromkeys(pair, next(formats[m] for m in pair if m in formats))
         return formats
@@ -100,18 +109,6 @@ class Reading:
         if self.small[leaf] in self.own:
             return tensor
         return self.layout.forms[leaf[0]].bias(leaf[1], tensor)
-
-    def private_reason(self, linears: Iterable[str]) -> str | None:
-        """Why other loaders would misread the experts and these modules in FP8, if they would."""
-        shapes = {name: tuple(self.layout.state[f"{name}.weight"].shape) for name in linears}
-        for module, _ in self.stacks:
-            if not self.per_expert(module):
-                return "its experts are fused into 3-D tensors"
-            shapes[module] = self.layout.forms[module].matrix_shape(WEIGHTS[0])
-        for module, shape in shapes.items():
-            if any(size % SCALE_BLOCK for size in shape):
-                return f"{module} has a size that is no multiple of {SCALE_BLOCK}"
-        return None
 
     def _expect(self, name: str, shape: Iterable[int]) -> None:
         if self.tensors[name].shape != tuple(shape):

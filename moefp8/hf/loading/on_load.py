@@ -49,6 +49,8 @@ def check_files(layout: ModelLayout, files: Sequence[str]) -> None:
         if set(checkpoint.files) != set(paths):  # a variant, which has an index of its own
             return
         weights = Weights(checkpoint, Declared(), layout.knows)
+        for name, weight in weights.quantized.items():
+            raise ValueError(f"{name} is {weight.format.title} already. {_ADVICE}")
         for name in filter(layout.knows, last):
             if name not in checkpoint.tensors or checkpoint.tensors[name].file != last[name].file:
                 raise ValueError(

@@ -9,11 +9,11 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from moefp8.checkpoint.reader import DTYPES
-from moefp8.core.formats import BLOCK_FP8
+from moefp8.core.formats import BLOCK_FP8, format_named
 from moefp8.hf import compat
 from moefp8.hf.loading.adapter import Applier
 from moefp8.hf.loading.parallel import Ranks
-from moefp8.hf.loading.quantizer import FP8ExpertsConfig
+from moefp8.hf.loading.quantizer import FP8ExpertsConfig, check_wish
 from moefp8.hf.loading.supplier import Lazy, Supplier
 from moefp8.hf.saving import origin, unloaded
 from moefp8.hf.source import Opened, Source, open_model
@@ -30,13 +30,16 @@ _REFUSED = {
 
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
+    precision: str | None = None,
+    format: str | None = None,
     *,
     batch_invariant: bool = False,
     expert_parallel: Any = False,
     **options: Any,
 ) -> Any:
-    """Load a model with its experts as they are quantised. Float ones become FP8.
+    """Load a model with its experts as they are quantised. Float ones become `format`.
 
+    That is FP8 by default. `precision` is that of `QuantizedExperts`.
     `options` are those of transformers, such as `device_map`, `dtype` and `revision`.
     A PEFT adapter is loaded with its base model.
     With `expert_parallel`, True or a process group, each rank loads only its share of the experts.
@@ -44,17 +47,20 @@ def from_pretrained(
     for option, reason in _REFUSED.items():
         if options.pop(option, None) not in (None, False):
             raise ValueError(f"moefp8.from_pretrained does not support {option}: {reason}")
-    quantization = FP8ExpertsConfig(batch_invariant)
+    quantization = FP8ExpertsConfig(batch_invariant, precision, "fp8" if format is None else format)
     source = Source(name_or_folder, options)
     source.declared()
     dtypes = [options.pop(spelling, None) for spelling in ("dtype", "torch_dtype")]
     config = _config(source, options)
-    opened = open_model(source, config, options.get("key_mapping"))
+    target = format_named(quantization.format)
+    opened = open_model(source, config, options.get("key_mapping"), target)
     weights, layout = opened.weights, opened.reading.layout
     adapter_name = options.pop("adapter_name", "default")
     adapter = source.adapter and Applier(source.adapter, layout, adapter_name)
     ranks = Ranks(layout.forms, expert_parallel) if expert_parallel else None
-    supplier = Supplier(weights, opened.reading, ranks.shares if ranks else {})
+    supplier = Supplier(weights, opened.reading, ranks.shares if ranks else {}, target)
+    if format is not None:
+        check_wish(target, supplier.formats.values(), source.name)
 
     kind = type(layout.skeleton)
     if options.get("generation_config") is None and layout.skeleton.can_generate():
@@ -72,9 +78,9 @@ def from_pretrained(
     model = result[0] if isinstance(result, tuple) else result
     model.name_or_path = model.config.name_or_path = source.files.name
     conversions = layout.conversions.used()
-    unloaded.remember(model, layout, source.files.folder, weights.checkpoint)
-    if set(supplier.formats.values()) != {BLOCK_FP8} and not ranks:
-        origin.remember(model, weights, opened.reading, source.own_settings())
+    unloaded.remember(model, layout, source.files.folder, weights.checkpoint, weights.listing.taken)
+    if not ranks and any(w.format != BLOCK_FP8 for w in weights.quantized.values()):
+        origin.remember(model, weights, opened.reading, source)
     if adapter:
         adapter.apply(model)
     compat.set_conversions_made(model, conversions)
@@ -83,8 +89,14 @@ def from_pretrained(
     if weights.requantized:
         warnings.warn(
             f"{len(weights.requantized)} weights, such as {min(weights.requantized)}, have scales "
-            "per channel or blocks that span gate and up. They were requantised to 128x128 "
-            "blocks, which rounds them a second time: a BF16 original gives better weights",
+            "per channel or group, or blocks that span gate and up. They were requantised to "
+            "128x128 blocks, which rounds them a second time: a BF16 original gives better weights",
+            stacklevel=2,
+        )
+    if weights.rescaled:
+        warnings.warn(
+            f"{len(weights.rescaled)} INT4 weights, such as {min(weights.rescaled)}, have scales "
+            "in float32. Those were rounded to BF16",
             stacklevel=2,
         )
     return result

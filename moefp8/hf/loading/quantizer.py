@@ -1,5 +1,6 @@
-"""The hooks through which transformers loads straight into FP8 modules."""
+"""The hooks through which transformers loads straight into quantised modules."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moefp8.core import checks
-from moefp8.core.formats import BLOCK_FP8
+from moefp8.core.formats import BLOCK_FP8, PRECISIONS, Format, format_named
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner, ties
 from moefp8.hf.layout import ModelLayout
@@ -25,10 +26,22 @@ METHOD = "moefp8"
 class FP8ExpertsConfig(QuantizationConfigMixin):
     """As `quantization_config`, makes transformers quantise a float model's experts on load."""
 
-    def __init__(self, batch_invariant: bool = False) -> None:
+    precision: str | None = None  # for the pickles of earlier versions
+    format = "fp8"
+
+    def __init__(
+        self, batch_invariant: bool = False, precision: str | None = None, format: str = "fp8"
+    ) -> None:
         checks.flag("batch_invariant", batch_invariant)
+        if precision is not None:
+            checks.choice("precision", precision, PRECISIONS)
         self.quant_method: Any = METHOD
-        self.batch_invariant = batch_invariant
+        self.batch_invariant, self.precision = batch_invariant, precision
+        self.format = format_named(format).name
+
+    def options(self) -> dict[str, Any]:
+        """For each layer."""
+        return {"batch_invariant": self.batch_invariant, "precision": self.precision}
 
     def to_dict(self) -> dict[str, Any]:
         """Our `save_pretrained` writes a config of its own, so this reaches a file only when some
@@ -38,11 +51,21 @@ class FP8ExpertsConfig(QuantizationConfigMixin):
         return {"quant_method": "fp8", "activation_scheme": METHOD}
 
 
+def check_wish(wish: Format, formats: Collection[Format], name: str) -> None:
+    """Raise if a format that was asked for is that of none of the model's experts."""
+    if all(own.record is not wish.record for own in formats):
+        raise ValueError(
+            f"format={wish.name!r} is what float experts become, and those of {name} are "
+            f"{' and '.join(sorted({own.title for own in formats}))} already"
+        )
+
+
 @register_quantizer(METHOD)
 class FP8ExpertsQuantizer(HfQuantizer):
-    """Puts FP8 modules on the meta device, for transformers to fill.
+    """Puts our modules on the meta device, for transformers to fill.
 
-    transformers hands over one float layer at a time, unless `from_pretrained` supplies FP8.
+    transformers hands over one float layer at a time, unless `from_pretrained` supplies
+    the quantised tensors.
     """
 
     quantization_config: Any
@@ -61,8 +84,8 @@ class FP8ExpertsQuantizer(HfQuantizer):
             return
         if "disk" in device_map.values() and not (self.supplier and self.supplier.is_quantized):
             raise ValueError(
-                "experts cannot be quantised on load with disk offload in device_map. Write an "
-                "FP8 checkpoint with `moefp8 convert`, and load that with moefp8.from_pretrained"
+                "experts cannot be quantised on load with disk offload in device_map. Write a "
+                "checkpoint with `moefp8 convert`, and load that with moefp8.from_pretrained"
             )
         if self.supplier:
             self.supplier.device_map = device_map
@@ -70,20 +93,20 @@ class FP8ExpertsQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError("moefp8 does not support tp_plan or distributed_config")
-        supplier, settings = (
-            self.supplier,
-            {"batch_invariant": self.quantization_config.batch_invariant},
-        )
+        supplier, settings = self.supplier, self.quantization_config.options()
+        floats = format_named(self.quantization_config.format)
         layout = supplier.reading.layout if supplier else ModelLayout(model)
         self.forms, tied = supplier.forms if supplier else layout.forms, layout.tied_experts
         if not supplier:
+            for name, form in self.forms.items():
+                form.check(name, floats)
             files = options.get("checkpoint_files") or ()
             on_load.check_files(layout, files)
             unloaded.remember_files(model, layout, files)
-            self.operation = on_load.QuantizeExperts(self.forms, BLOCK_FP8)
+            self.operation = on_load.QuantizeExperts(self.forms, floats)
         for name, form in self.forms.items():
             original = model.get_submodule(name)
-            target = supplier.formats[name] if supplier else BLOCK_FP8
+            target = supplier.formats[name] if supplier else floats
             layer = form.build(original, target, name=name, **settings)
             if not supplier:
                 on_load.lend_floats(layer, original, form)
@@ -108,14 +131,14 @@ class FP8ExpertsQuantizer(HfQuantizer):
         return not self.supplier and owner(self.forms, param_name) is not None
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
-        if self.is_planning and _may_widen(model, param_name):
-            return 2 * param.element_size()
+        growth = 2 if self.is_planning and _may_widen(model, param_name) else 1
         if self.supplier or not (found := owner(self.forms, param_name)):
-            return param.element_size()
+            return growth * param.element_size()
         leaf = self.forms[found[0]].tensors[found[1]].leaf
         if leaf != found[1]:  # only lent, beside the layer's own
             return 0
-        return 1 / BLOCK_FP8.codes_per_byte if leaf in WEIGHTS else param.element_size()
+        per_byte = format_named(self.quantization_config.format).codes_per_byte
+        return growth / per_byte if leaf in WEIGHTS else param.element_size()
 
     def get_quantize_ops(self) -> compat.ConversionOps:
         return self.operation

@@ -26,8 +26,13 @@ class Lazy:
 
 
 class Supplier:
-    def __init__(self, weights: Weights, reading: Reading, shares: Mapping[str, range]) -> None:
-        """`shares` has this rank's experts, for the modules of which it takes only some."""
+    def __init__(
+        self, weights: Weights, reading: Reading, shares: Mapping[str, range], floats: Format
+    ) -> None:
+        """`shares` has this rank's experts, for the modules of which it takes only some.
+
+        Float experts become `floats`.
+        """
         self.weights, self.reading, self.shares = weights, reading, shares
         layout = reading.layout
         self.device_map: dict[str, Any] = {"": "cpu"}  # the quantiser sets it once it is known
@@ -42,7 +47,7 @@ class Supplier:
         }
         held = (stack.name for stacks in reading.stacks.values() for stack in stacks)
         self.is_quantized = any(name in weights.quantized for name in held)
-        self.formats = reading.formats(weights, BLOCK_FP8)
+        self.formats = reading.formats(weights, floats)
 
     def state(self) -> dict[str, Lazy]:
         """Quantised weights have their final names. The others keep theirs, for transformers."""

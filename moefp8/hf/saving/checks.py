@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from moefp8.core import checks
 from moefp8.core.activation import Activation
-from moefp8.core.formats import BLOCK_FP8, Format, Weight
+from moefp8.core.formats import BLOCK_FP8, Format
 from moefp8.hf import compat
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import ModelLayout
@@ -30,10 +30,6 @@ def formats_of(model: nn.Module) -> Formats:
     return formats
 
 
-def weight_at(state: State, key: str, own: Format) -> Weight:
-    return own.record(*(state[name].detach() for name in own.names(key)))
-
-
 def check_state(state: State, formats: Formats, layout: ModelLayout) -> None:
     """Raise unless the config describes these weights, so that they would load again."""
     sizes = {key: t.numel() for key, t in layout.state.items() if not layout.owner(key)}
@@ -42,7 +38,7 @@ def check_state(state: State, formats: Formats, layout: ModelLayout) -> None:
             key, names = f"{module}.{leaf}", [f"{module}.{name}" for name in form.names(leaf)]
             if leaf in WEIGHTS and names[0] in state and key not in formats:
                 raise ValueError(
-                    f"cannot save {key}, which is not FP8 yet: call replace_experts on the "
+                    f"cannot save {key}, which is not quantised yet: call replace_experts on the "
                     "whole model"
                 )
             sizes[key] = sum(layout.state[name].numel() for name in names)

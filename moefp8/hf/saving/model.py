@@ -1,9 +1,11 @@
-"""`save_pretrained` for a model with FP8 modules. It writes what `convert` writes."""
+"""`save_pretrained` for a model with quantised modules. It writes what `convert` writes."""
 
 import functools
+import itertools
 import json
 import os
 import warnings
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +15,23 @@ from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from moefp8.checkpoint import reader, staging, writer
+from moefp8.checkpoint.dialects import Misfit
 from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.writer import Contents, Entry
-from moefp8.core.formats import BLOCK_FP8
 from moefp8.hf import compat, methods
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import ModelLayout, Reading
 from moefp8.hf.saving import checks, origin, unloaded
 from moefp8.hf.saving.checks import Formats, State
-from moefp8.hf.source.architecture import build_config, float_config, mark_fp8_experts, skeleton_of
+from moefp8.hf.saving.output import Output
+from moefp8.hf.source.architecture import (
+    QUANTIZATION_KEYS,
+    build_config,
+    float_config,
+    model_class,
+    sections,
+    skeleton_of,
+)
 from moefp8.hf.source.files import GENERATION_CONFIG
 
 _NO_EFFECT = ("safe_serialization", "save_function", "save_peft_format", "save_original_format")
@@ -32,6 +42,8 @@ class Plan(NamedTuple):
     layout: ModelLayout
     contents: Contents
     settings: dict[str, Any]  # config.json
+    files: Mapping[str, Any] = {}  # beside it
+    unused: Collection[str] = ()  # those of its tensors that the model did not load
 
 
 def install_save(model: nn.Module) -> None:
@@ -50,7 +62,7 @@ def save_pretrained(
     max_shard_size: int | str = "5GB",
     **options: Any,
 ) -> None:
-    """Write the model as an FP8 checkpoint, in place of any checkpoint in that folder."""
+    """Write the model as a checkpoint, in place of any checkpoint in that folder."""
     folder = Path(save_directory)
     hub = {option: options.pop(option) for option in _HUB if option in options}
     if compat.holds_adapters(model):
@@ -60,11 +72,12 @@ def save_pretrained(
         for option, value in options.items():
             if value and option not in _NO_EFFECT:
                 raise ValueError(
-                    f"save_pretrained of a model with FP8 experts does not take {option}"
+                    f"save_pretrained of a model with quantised experts does not take {option}"
                 )
         limit = writer.shard_limit("max_shard_size", max_shard_size or "5GB")
-        plan = _plan(model, model.state_dict() if state_dict is None else state_dict)
-        write = functools.partial(_write, model, plan, limit, folder)
+        plans = _plans(model, model.state_dict() if state_dict is None else state_dict)
+        first = next(plans)  # which checks the model
+        write = functools.partial(_write, model, itertools.chain([first], plans), limit, folder)
     if not is_main_process:
         return
     upload = compat.start_upload(model, folder, **hub) if push_to_hub else None
@@ -79,20 +92,29 @@ def _write_adapter(model: Any, state: State | None, options: dict[str, Any], new
     type(model).save_pretrained(model, new, state_dict=state, **options)
 
 
-def _write(model: PreTrainedModel, plan: Plan, limit: int, folder: Path, new: Path) -> None:
+def _write(
+    model: PreTrainedModel, plans: Iterator[Plan], limit: int, folder: Path, new: Path
+) -> None:
     """Fill `new`, which is to take the place of the checkpoint in `folder`."""
-    layout, contents, settings = plan
     left = _unloaded(model)
-    copied = left.entries(layout, folder) if left else {}
-    contents.entries += copied.values()
-    shards = contents.shards(limit)
-    for name, entries in shards.items():
-        writer.write_shard(new / name, entries)
+    for plan in plans:
+        layout, contents, settings, files, unused = plan
+        copied = left.entries(layout, folder, unused) if left else {}
+        contents.entries += copied.values()
+        shards = contents.shards(limit)
+        try:
+            for name, entries in shards.items():
+                writer.write_shard(new / name, entries)
+            break
+        except Misfit:  # only a weight's values tell, and the last plan holds any
+            for file in new.iterdir():
+                file.unlink()
     contents.write_index(new, list(shards))
     contents.write_notice(new, folder)
     if model.can_generate():
         writer.write_json(new / GENERATION_CONFIG, _generation_settings(model))
-    writer.write_json(new / reader.CONFIG, settings)
+    for name, value in {**files, reader.CONFIG: settings}.items():
+        writer.write_json(new / name, value)
     # Plain transformers can load a class that it does not know, if it is handed that class.
     if contents.private or model.config.model_type in CONFIG_MAPPING:
         checks.check_files(new)
@@ -120,7 +142,8 @@ def _generation_settings(model: Any) -> dict[str, Any]:
     return settings
 
 
-def _plan(model: PreTrainedModel, state: State) -> Plan:
+def _plans(model: PreTrainedModel, state: State) -> Iterator[Plan]:
+    """The best first: as the model's own files were, as a standard has it, or in our layout."""
     config, layout = float_config(model.config), ModelLayout(skeleton_of(model))
     formats = checks.formats_of(model)
     checks.check_state(state, formats, layout)
@@ -128,34 +151,54 @@ def _plan(model: PreTrainedModel, state: State) -> Plan:
     config.dtype = layout.main_dtype((key, t.dtype, t.numel()) for key, t in state.items())
     config.architectures = [type(model).__name__]
     settings = json.loads(config.to_json_string())
-    if (source := origin.recall(model)) and source.covers(layout, state, formats):
-        settings["quantization_config"] = source.settings["quantization_config"]
-        unchanged = _describes(source.settings, config)
-        return Plan(
-            layout, Contents(source.entries(state)), source.settings if unchanged else settings
-        )
-    contents = _contents(model, layout, state, formats)
-    if left := _unloaded(model):
-        contents.float_linears += (n for n in left.float_linears if not layout.knows(f"{n}.weight"))
-    settings["quantization_config"] = contents.quantization_config()
-    if set(formats.values()) != {BLOCK_FP8}:
-        settings["quantization_config"]["expert_dtype"] = "fp4"
-    else:
-        mark_fp8_experts(settings)
-    return Plan(layout, contents, settings)
+    source = origin.recall(model)
+    if source and (entries := source.entries(model, layout, state, formats)):
+        own = source.settings
+        if not _describes(own, config, model):
+            found = (
+                {k: part[k]} for part in sections(own) for k in QUANTIZATION_KEYS if part.get(k)
+            )
+            own = settings | next(found, {})
+        yield Plan(layout, Contents(entries), own, source.files, source.unused)
+
+    stored = _stored(model, layout, state, formats)
+    headers = {n: Stored(Path("the model"), "", tuple(t.shape), False) for n, t in stored.items()}
+    layout.locate_all(headers)
+    try:
+        reading = Reading(layout, headers)
+    except ValueError as error:
+        raise ValueError(f"cannot save this model, which would not load again: {error}") from None
+    linears = [name for name in reading.others if stored[name].is_meta]
+    for name in linears:
+        if not layout.locate(name).known or layout.locate(name).pattern:
+            raise ValueError(f"cannot save {name} in FP8: transformers reshapes it as it loads")
+    floats = {name: stored[name] for name in reading.others if not stored[name].is_meta}
+    ranks, left = {name: t.dim() for name, t in floats.items()}, _unloaded(model)
+    names = layout.float_linears(ranks, (layout.locate(name).module for name in linears))
+    names += (n for n in (left.float_linears if left else ()) if not layout.knows(f"{n}.weight"))
+    modules = {module: formats[f"{module}.{WEIGHTS[0]}"] for module in layout.forms}
+    for misfit in (None, "its scales are not such as compressed-tensors holds"):
+        output = Output(reading, modules, linears, misfit)
+        output.describe(settings, names, left.names if left else ())
+        yield Plan(layout, Contents(_entries(output, state, floats), output.private), settings)
 
 
-def _describes(settings: dict[str, Any], config: PreTrainedConfig) -> bool:
+def _describes(settings: dict[str, Any], config: PreTrainedConfig, model: nn.Module) -> bool:
     """Whether the file that a config came from still holds. Other loaders need its spelling."""
     original = build_config(reader.CONFIG, settings, {})[0]
+    if isinstance(model, model_class(original)):
+        original.architectures = config.architectures
     original.dtype = original.dtype or torch.bfloat16
+    for key in original.sub_configs:  # loading gives each part the type of the whole
+        if (part := getattr(original, key, None)) is not None:
+            part.dtype = getattr(config, key).dtype
     return original.to_json_string() == config.to_json_string()
 
 
-def _contents(
+def _stored(
     model: PreTrainedModel, layout: ModelLayout, state: State, formats: Formats
-) -> Contents:
-    # Undo the conversions that loading made. Quantised weights take part by their shapes alone.
+) -> dict[str, Tensor]:
+    """Undo the conversions that loading made. Quantised weights take part by shape alone."""
     plain = {key: state[key] for key in layout.state if not layout.owner(key)}
     floats = {key: tensor for key, tensor in plain.items() if key not in formats}
     shapes = {key: tensor for key, tensor in layout.state.items() if key not in floats}
@@ -171,31 +214,7 @@ def _contents(
         # The experts came in our layout, and a conversion for other tensors took their names.
         own = {key: shapes.pop(key) for key in list(shapes) if layout.owner(key)}
         stored = compat.revert_conversions(layout.skeleton, model, floats | shapes) | own
-
-    headers = {n: Stored(Path("the model"), "", tuple(t.shape), False) for n, t in stored.items()}
-    layout.locate_all(headers)
-    try:
-        reading = Reading(layout, headers)
-    except ValueError as error:
-        raise ValueError(f"cannot save this model, which would not load again: {error}") from None
-    groups, kept, linears = _experts(reading, state, formats), {}, []
-    for name in reading.others:
-        place, groups[name] = layout.locate(name), {name: stored[name]}
-        if not stored[name].is_meta:
-            kept[name] = stored[name].dim()
-        elif place.known and not place.pattern:
-            groups[name] = {name + f.suffix: state[place.key + f.suffix] for f in BLOCK_FP8.fields}
-            linears.append(place.module)
-        else:
-            raise ValueError(f"cannot save {name} in FP8: transformers reshapes it as it loads")
-    entries = [
-        Entry(sum(tensor.nbytes for tensor in groups[name].values()), groups[name].copy)
-        for name in sorted(groups, key=compat.natural_order)
-    ]
-    private = reading.private_reason(linears)
-    for other in set(formats.values()) - {BLOCK_FP8}:
-        private = f"its {other.title} experts have moefp8's layout"
-    return Contents(entries, layout.float_linears(kept, linears), private)
+    return stored
 
 
 def _shared(state: State, follower: str, first: str) -> bool:
@@ -203,26 +222,30 @@ def _shared(state: State, follower: str, first: str) -> bool:
     return all(state[a].data_ptr() == state[b].data_ptr() for a, b in keys)
 
 
-def _experts(reading: Reading, state: State, formats: Formats) -> dict[str, dict[str, Tensor]]:
-    """Each stored weight of the experts with its scale, and their small tensors."""
-    groups = {}
-    for (module, leaf), stacks in reading.stacks.items():
-        key, parts = f"{module}.{leaf}", reading.layout.forms[module].parts(leaf)
-        held = {field.suffix: state[key + field.suffix] for field in formats[key].fields}
-        if not reading.per_expert(module) or formats[key] != BLOCK_FP8:
-            groups[key] = {key + end: tensor for end, tensor in held.items()}
-            continue
-        for stack in stacks:
-            expert, part = divmod(stack.slots[0, 0], parts)
-            pieces = {end: tensor[expert].chunk(parts)[part] for end, tensor in held.items()}
-            groups[stack.name] = {
-                stack.name + end: piece.T if stack.packing.transposed else piece
-                for end, piece in pieces.items()
-            }
+def _entries(output: Output, state: State, floats: State) -> list[Entry]:
+    reading, layout = output.reading, output.reading.layout
+    groups = {name: {name: tensor} for name, tensor in floats.items()}
+    records = [
+        origin.Coded(layout.locate(name).key, weight, weight.whole, weight.shape[0])
+        for name, weight in output.linears.items()
+    ]
+    for module, leaf in reading.stacks:
+        key, rows = f"{module}.{leaf}", layout.forms[module].matrix_shape(leaf)[0]
+        if (module, leaf) in output.experts:
+            records += (origin.Coded(key, *each, rows) for each in output.experts[module, leaf])
+        else:
+            groups[key] = {name: state[name] for name in output.formats[module].names(key)}
     for (module, leaf), name in reading.small.items():
-        key, form = f"{module}.{leaf}", reading.layout.forms[module]
-        if reading.per_expert(module):  # under the model's name, and so in its order
+        key, form = f"{module}.{leaf}", layout.forms[module]
+        if (module, WEIGHTS[0]) in output.experts:  # under the model's name, and so in its order
             groups[key] = {name: form.restore(form.names(leaf)[0], state[key])}
         else:
             groups[key] = {key: state[key]}
-    return groups
+    entries = {
+        name: Entry(sum(tensor.nbytes for tensor in group.values()), group.copy)
+        for name, group in groups.items()
+    }
+    for record in records:
+        produce = functools.partial(record.tensors, state)
+        entries[record.stored.name] = Entry(record.stored.size, produce)
+    return [entries[name] for name in sorted(entries, key=compat.natural_order)]

@@ -1,10 +1,11 @@
-"""Writing a model back as the checkpoint that its 4-bit experts came from.
+"""Writing a model back as the checkpoint of four bits that it came from.
 
-Such files have no common standard: each family has its own names, types and shapes. So the model
-remembers those of its own.
+Each tool and family has its own names, types and shapes. So the model remembers those of its
+files, and the small tensors that it has no use for.
 """
 
 import functools
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,19 +14,19 @@ from torch import Tensor, nn
 
 from moefp8.checkpoint import dialects, scales
 from moefp8.checkpoint.dialects import Quantized, Spelling
+from moefp8.checkpoint.dialects.base import Kept
 from moefp8.checkpoint.formats import Declared
 from moefp8.checkpoint.reader import DTYPES, Stored
 from moefp8.checkpoint.stored import Weights
 from moefp8.checkpoint.weights import Stack
 from moefp8.checkpoint.writer import Entry
-from moefp8.core.checks import FP8
-from moefp8.core.constants import blocks
-from moefp8.core.formats import BLOCK_FP8, FP8Tensor, Weight
-from moefp8.core.formats.fp8 import dequantize
+from moefp8.core.formats import Format, Weight
 from moefp8.hf import compat
 from moefp8.hf.layout import ModelLayout, Reading
-from moefp8.hf.saving.checks import Formats, State, formats_of, weight_at
+from moefp8.hf.saving import unloaded
+from moefp8.hf.saving.checks import Formats, State, formats_of
 from moefp8.hf.saving.unloaded import Unloaded
+from moefp8.hf.source import Source
 
 _KEPT = "_moefp8_origin"
 
@@ -37,10 +38,6 @@ class Plain(NamedTuple):
     stored: Spelling
     order: Tensor | None = None  # of the columns of a bias that was interleaved
 
-    @property
-    def size(self) -> int:
-        return self.stored.size
-
     def fits(self, state: State, formats: Formats) -> bool:
         return self.key not in formats
 
@@ -51,53 +48,54 @@ class Plain(NamedTuple):
         return {self.stored.name: stored if stored.to(value.dtype).equal(value) else value}
 
 
-class Coded(NamedTuple):
-    """Some of the model's weight `key`, which its file holds quantised."""
+class Expanded(NamedTuple):
+    """The model's floats `key`, which its file holds quantised."""
 
     key: str
     stored: Quantized
-    stack: Stack | None = None  # of experts' weights
-    rows: int = 0  # of each of the stack's weights
-    expanded_by: Tensor | None = None  # the scales of an FP8 weight that the model holds as floats
-
-    @property
-    def size(self) -> int:
-        return self.stored.parts["data"].size
+    kept: Kept  # all but the codes, as bytes, since `pickle.loads` cannot rebuild FP8
 
     def fits(self, state: State, formats: Formats) -> bool:
-        own = self.stored.format if self.expanded_by is None else None
-        same_shape = self.stack is not None or state[self.key].shape == self.stored.shape
+        return self.key not in formats and state[self.key].shape == self.stored.shape
+
+    def tensors(self, state: State) -> dict[str, Tensor]:
+        parts = (part for part in self.stored.parts.values() if part.name in self.kept)
+        kept = {part.name: part.holding(self.kept[part.name]) for part in parts}
+        return self.stored.recoded(state[self.key].detach(), kept)
+
+
+class Coded(NamedTuple):
+    """Some matrices of the model's quantised weight `key`."""
+
+    key: str
+    stored: Quantized
+    stack: Stack
+    rows: int  # of each
+    kept: Mapping[str, Tensor] = {}
+
+    def fits(self, state: State, formats: Formats) -> bool:
+        own = self.stored.format
+        k = self.stored.shape[-2 if self.stored.turned or self.stack.packing.transposed else -1]
+        *_, rows, width = state[self.key].shape
+        same_shape = rows in (self.rows, 2 * self.rows) and width * own.codes_per_byte == k
         return formats.get(self.key) == own and same_shape
 
     def tensors(self, state: State) -> dict[str, Tensor]:
-        if self.expanded_by is None:
-            return self.stored.write(
-                self._restacked(weight_at(state, self.key, self.stored.format))
-            )
-        value, scale = state[self.key].detach().cpu(), self.expanded_by
-        steps = dequantize(torch.ones(value.shape, device="cpu").to(FP8), scale)
-        data = (value.float() / steps).to(FP8)
-        if not dequantize(data, scale).to(value.dtype).equal(value):  # it has been changed since
-            return {self.stored.name: value}
-        return self.stored.write(FP8Tensor(data, scale))
+        matrix = functools.partial(matrix_at, state, self.key, self.stored.format, self.rows)
+        return self.stored.written(self.stack, matrix, self.kept)
 
-    def _restacked(self, whole: Weight) -> Weight:
-        """The rows of a layer's weight that the stored tensors held, in their order."""
-        own, stack = whole.format, self.stack
-        if stack is None:
-            return own.record(*(tensor.cpu() for tensor in own.tensors(whole)))
-        stored = own.empty(
-            (stack.count, stack.packing.parts * self.rows, own.shape(whole)[-1]), "cpu"
-        )
-        for target, tensor in zip(own.tensors(stored), own.tensors(whole), strict=True):
-            matrices = tensor.view(-1, self.rows, *tensor.shape[2:])
-            for (index, part), slot in stack.slots.items():
-                stack.packing.rows(target[index], part).copy_(matrices[slot])
-        return stored
+
+def matrix_at(state: State, key: str, own: Format, rows: int, slot: int) -> Weight:
+    """A linear layer's weight, or the one in this slot of an experts layer's."""
+    weight = own.record(*(state[name].detach() for name in own.names(key)))
+    if weight.data.dim() == 2:
+        return weight
+    expert, part = divmod(slot, parts := weight.data.shape[1] // rows)
+    return weight.at(expert).split(parts, 0)[part]
 
 
 class Record:
-    """What the pickles of version 0.2 hold in place of those two."""
+    """What the pickles of version 0.2 hold in place of those three."""
 
     def __new__(cls, key: str, data: Spelling, scale: Spelling | None, *rest: Any) -> Any:
         stack, rows, order, expanded_by = rest
@@ -106,26 +104,39 @@ class Record:
         headers = {
             name: Stored(Path(), dtype, shape, False) for name, dtype, shape in (data, scale)
         }
-        (stored,) = dialects.find(dialects.Listing(headers, Declared(), scale.name.__ne__)).values()
-        return Coded(key, stored, stack, rows, expanded_by)
+        listing = dialects.Listing(headers, Declared(), lambda name: name != scale.name)
+        (stored,) = dialects.find(listing).values()
+        if expanded_by is not None:
+            kept = scales.encode(expanded_by, DTYPES[scale.dtype]).view(torch.uint8)
+            return Expanded(key, stored, {scale.name: kept})
+        if stack is None:
+            return Coded(key, stored, stored.whole, stored.shape[0])
+        return Coded(key, stored, stack, rows)
 
 
 class Origin(NamedTuple):
     settings: dict[str, Any]  # config.json
-    records: list[Plain | Coded]
+    records: list[Plain | Expanded | Coded]
     unloaded: Unloaded | None = None  # only in the pickles of version 0.2
+    converted: Collection[str] = ()  # keys that transformers makes of the records' tensors
+    unused: Mapping[str, Tensor] = {}  # scales of activations, which other loaders need
+    files: Mapping[str, Any] = {}  # the settings that stood beside config.json
 
-    def covers(self, layout: ModelLayout, state: State, formats: Formats) -> bool:
-        """Whether the model still has the tensors that it was loaded with."""
+    def entries(
+        self, model: nn.Module, layout: ModelLayout, state: State, formats: Formats
+    ) -> list[Entry] | None:
+        """None unless the model still has the tensors that it was loaded with."""
+        made = {key: state[key] for key in self.converted if key in state}
+        state = {key: tensor for key, tensor in state.items() if key not in made}
+        state |= compat.revert_conversions(layout.skeleton, model, made) if made else {}
         keys = {record.key for record in self.records}
         keys |= {name for key in keys & formats.keys() for name in formats[key].names(key)}
-        return state.keys() <= keys | compat.ties(layout.skeleton).keys() and all(
+        if state.keys() - keys - compat.ties(layout.skeleton).keys() or not all(
             record.key in state and record.fits(state, formats) for record in self.records
-        )
-
-    def entries(self, state: State) -> list[Entry]:
-        return [
-            Entry(record.size, functools.partial(record.tensors, state))
+        ):
+            return None
+        return [Entry(0, dict(self.unused).copy)] + [
+            Entry(record.stored.size, functools.partial(record.tensors, state))
             for record in sorted(self.records, key=lambda r: compat.natural_order(r.stored.name))
         ]
 
@@ -134,36 +145,38 @@ def recall(model: nn.Module) -> Origin | None:
     return vars(model).get(_KEPT)
 
 
-def remember(
-    model: nn.Module, weights: Weights, reading: Reading, settings: dict[str, Any] | None
-) -> None:
-    """Does nothing if loading changed a tensor beyond recall. Saving then uses our own format."""
-    layout, formats, spelt = reading.layout, formats_of(model), weights.listing.spelt
-    records: list[Plain | Coded] = []
+def remember(model: nn.Module, weights: Weights, reading: Reading, source: Source) -> None:
+    """Does nothing if loading changed a tensor beyond recall. Saving then starts afresh."""
+    layout, formats, read = reading.layout, formats_of(model), weights.checkpoint.read
+    if weights.requantized or reading.own or not source.quantization():
+        return
+    records: list[Plain | Expanded | Coded] = []
     for (module, leaf), stacks in reading.stacks.items():
         rows = layout.forms[module].matrix_shape(leaf)[0]
         for stack in stacks:
-            if weights.format_of(stack.name) in (None, BLOCK_FP8) or stack.apart:
+            if (stored := weights.quantized.get(stack.name)) is None:
                 return
-            records.append(Coded(f"{module}.{leaf}", weights.quantized[stack.name], stack, rows))
+            records.append(Coded(f"{module}.{leaf}", stored, stack, rows, stored.to_keep(read)))
     for small, name in reading.small.items():
         columns = torch.arange(weights.tensors[name].shape[-1], device="cpu")
         order = reading.in_layer_order(small, columns[None])[0].argsort()
-        records.append(Plain(".".join(small), spelt(name), order))
+        records.append(Plain(".".join(small), weights.listing.spelt(name), order))
+    converted = set()
     for name in filter(layout.knows, reading.others):
         place, stored = layout.locate(name), weights.quantized.get(name)
+        key = name if place.pattern else place.key
         if place.pattern:
-            return
+            converted |= {*layout.conversions.targets(place.key, place.pattern)}
         if stored is None:
-            records.append(Plain(place.key, spelt(name)))
-            continue
-        scale = stored.parts["scale"]
-        if stored.format != BLOCK_FP8 or scale.shape != tuple(map(blocks, stored.shape)):
-            return
-        record = Coded(place.key, stored)
-        if place.key not in formats:
-            values = scales.decode(scale.name, weights.checkpoint.read(scale.name))
-            record = record._replace(expanded_by=values)
-        records.append(record)
-    if settings:
-        vars(model)[_KEPT] = Origin(settings, records)
+            records.append(Plain(key, weights.listing.spelt(name)))
+        elif key in formats:
+            records.append(Coded(key, stored, stored.whole, stored.shape[0]))
+        else:
+            rest = stored.names - {stored.parts["data"].name}
+            kept = {part: read(part).flatten().view(torch.uint8) for part in rest}
+            records.append(Expanded(key, stored, kept))
+    left = unloaded.recall(model)
+    dropped = weights.checkpoint.tensors.keys() & (left.dropped if left else ())
+    unused = {name: read(name) for name in dropped if name.endswith(scales.UNUSED)}
+    files = source.quantization_files()
+    vars(model)[_KEPT] = Origin(source.settings, records, None, converted, unused, files)

@@ -29,7 +29,7 @@ from moefp8.hf.source.architecture import build_config, skeleton, skeleton_of
 _KEPT = "_moefp8_unloaded"
 _ASIDE = "unloaded-{:05d}.safetensors"
 # In the last words of the name of a tensor that is a part of some quantised weight.
-_PART = re.compile(r"scale|zero|_blocks|qweight|g_idx|weight_(packed|shape)|absmax|quant_")
+_PART = re.compile(r"scale|zero|_blocks|qweight|g_idx|_packed|_shape|absmax|quant_")
 
 
 @dataclasses.dataclass
@@ -44,15 +44,18 @@ class Unloaded:
     strays: Sequence[str] = ()  # weights files beside the checkpoint
     saves: Sequence[Path] = ()  # the folders that have had copies since
 
-    def entries(self, layout: ModelLayout, destination: Path) -> dict[str, Entry]:
-        """The tensors to write beside those of this model. Warns of the others."""
+    def entries(
+        self, layout: ModelLayout, destination: Path, written: Collection[str]
+    ) -> dict[str, Entry]:
+        """The tensors to write beside this model's. Warns of others that are not `written`."""
         # A layer that was added may have taken the prediction layer's number.
         names = [] if any(map(layout.knows, self.names)) else self.names
         holder = self._holder(destination) if names else None
         if self.names and not holder:
             gone = f"{self.folder} has changed since the model was loaded"
             warn_of(self.names, gone if names else "the model now has their names")
-        warn_of(self.dropped, "they have no place beside the model as it is now")
+        dropped = set(self.dropped).difference(written)
+        warn_of(dropped, "they have no place beside the model as it is now")
         warn_of_files(self.folder, [n for n in self.strays if not (destination / n).exists()])
         if self.folder is None and (patterns := compat.skipped_keys(layout.skeleton)):
             warnings.warn(
@@ -108,10 +111,19 @@ def recall(model: nn.Module) -> Unloaded | None:
     return vars(model).get(_KEPT)
 
 
-def remember(model: nn.Module, layout: ModelLayout, folder: Path, checkpoint: Checkpoint) -> None:
-    """Note what a model of this layout leaves in `checkpoint`, which is that of `folder`."""
+def remember(
+    model: nn.Module,
+    layout: ModelLayout,
+    folder: Path,
+    checkpoint: Checkpoint,
+    parts: Collection[str] = (),
+) -> None:
+    """Note what a model of this layout leaves in `checkpoint`, which is that of `folder`.
+
+    `parts` are the tensors of its quantised weights.
+    """
     everything = [*checkpoint.tensors, *checkpoint.absent, *checkpoint.unlisted]
-    missed = beyond(layout, everything)
+    missed = beyond(layout, everything) - set(parts)
     names = missed & checkpoint.tensors.keys()
     if names and (own := _own_layout(checkpoint.folder)):
         names = beyond(own, names)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from moefp8.checkpoint import dialects, formats, partial, reader, staging
+from moefp8.checkpoint import configs, dialects, formats, partial, reader, staging
 from moefp8.checkpoint.formats import Declared
 from moefp8.checkpoint.reader import ADAPTER_CONFIG, CONFIG, Checkpoint, read_json
 from moefp8.core.formats import BLOCK_FP8
@@ -57,17 +57,17 @@ class Source:
                 f"{self.folder} and are read from there, but other loaders need another save",
                 stacklevel=1,
             )
-        self.files.fetch(formats.MODELOPT_CONFIG, quiet=True)
+        self.files.fetch(*configs.FILES, quiet=True)
         self.settings = read_json(self.folder / CONFIG)
 
     def quantization(self) -> dict[str, Any] | None:
         """What the config says, which may be out of date."""
         return self._quantization()[0]
 
-    def own_settings(self) -> dict[str, Any] | None:
-        """config.json with its quantization_config, wherever that stands, if it has one."""
-        quantization = self.settings.get("quantization_config") or self.quantization()
-        return self.settings | {"quantization_config": quantization} if quantization else None
+    def quantization_files(self) -> dict[str, dict[str, Any]]:
+        """What tools say of the format in files of their own."""
+        paths = (self.folder / name for name in configs.FILES)
+        return {path.name: read_json(path) for path in paths if path.is_file()}
 
     def _quantization(self) -> tuple[Any, Path]:
         for section in sections(self.settings):
@@ -75,14 +75,15 @@ class Source:
                 if isinstance(found, dict) and "expert_dtype" in section:  # DeepSeek-V4's
                     found = {"expert_dtype": section["expert_dtype"]} | found
                 return found, self.folder / CONFIG
-        path = self.folder / formats.MODELOPT_CONFIG
-        return read_json(path) if path.is_file() else None, path
+        for name, found in self.quantization_files().items():
+            return found, self.folder / name
+        return None, self.folder / CONFIG
 
     def declared(self) -> Declared:
         """The format that the config declares. One that moefp8 does not read raises."""
         quantization, path = self._quantization()
         try:
-            return formats.declared(quantization)
+            return configs.declared(quantization)
         except formats.Unreadable:
             found = {tensor.dtype for tensor in (self.headers() or {}).values()}
             if found and found <= set(_UNPACKED):  # expanded to floats, with the config left as is
@@ -99,9 +100,10 @@ class Source:
         if tensors is None:
             return declared
         listing = dialects.Listing(tensors, declared, lambda name: "scale" not in name)
-        found = {weight.format for weight in dialects.find(listing).values()}
-        experts = min(found, key=lambda own: own.bits, default=BLOCK_FP8)
-        return declared._replace(fp8=BLOCK_FP8 in found, experts=experts)
+        found = dialects.find(listing).values()
+        routed = (w for w in found if len(w.shape) > 2 or configs.ROUTED.search(w.name))
+        fp8 = any(weight.format == BLOCK_FP8 for weight in found)
+        return declared._replace(fp8=fp8, experts=frozenset(weight.format for weight in routed))
 
     def lists_scales(self) -> bool:
         """Whether the config and the index agree that the weights are quantised. Fetches none."""
@@ -192,7 +194,7 @@ class Source:
         return sorted(self._side_files())
 
     def _side_files(self) -> Iterator[Path]:
-        skipped = (CONFIG, formats.MODELOPT_CONFIG, ADAPTER_CONFIG, ".*", *WEIGHT_FILES)
+        skipped = (CONFIG, *configs.FILES, ADAPTER_CONFIG, ".*", *WEIGHT_FILES)
         for path in self.files.folder.iterdir():
             if path.is_dir() and any(map(path.match, _SIDE_FOLDERS)):
                 yield from (file for file in path.rglob("*") if file.is_file())

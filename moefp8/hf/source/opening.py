@@ -8,6 +8,7 @@ from typing import NamedTuple
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from moefp8.checkpoint.stored import Weights
+from moefp8.core.formats import BLOCK_FP8, Format
 from moefp8.hf.layout import Incomplete, ModelLayout, Reading
 from moefp8.hf.source.adapter import Adapter
 from moefp8.hf.source.architecture import model_class, skeleton
@@ -21,22 +22,30 @@ class Opened(NamedTuple):
     adapter: Adapter | None
 
 
-def open_floats(source: Source) -> Opened | None:
+def open_floats(source: Source, floats: Format = BLOCK_FP8) -> Opened | None:
     """None if the checkpoint is quantised, which is told before the download where it can be."""
     source.declared()
     config = source.config()[0]
     if source.lists_scales():
         return None
-    opened = open_model(source, config)
+    opened = open_model(source, config, floats=floats)
     return None if opened.weights.quantized else opened
 
 
 def open_model(
-    source: Source, config: PreTrainedConfig, key_mapping: dict[str, str] | None = None
+    source: Source,
+    config: PreTrainedConfig,
+    key_mapping: dict[str, str] | None = None,
+    floats: Format = BLOCK_FP8,
 ) -> Opened:
-    """Refuse what the config rules out, then fetch the weights and check all their headers."""
+    """Refuse what the config rules out, then fetch the weights and check all their headers.
+
+    `floats` is what float experts are to become.
+    """
     declared = source.declared()
     whole = ModelLayout(skeleton(config), key_mapping)
+    for name, form in () if declared.experts else whole.forms.items():
+        form.check(name, floats)
     checkpoint = source.checkpoint()
 
     def read(config: PreTrainedConfig, layout: ModelLayout) -> Opened:

@@ -68,7 +68,7 @@ def test_a_float_layer_that_was_put_back_is_named(tmp_path):
     block, experts = model.model.layers[1].mlp, model.model.layers[1].mlp.experts
     moefp8.replace_experts(model)
     block.experts = experts
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts.*not FP8 yet"):
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts.*not quantised yet"):
         model.save_pretrained(tmp_path / "saved")
     assert not any(tmp_path.iterdir())
 
