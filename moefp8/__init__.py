@@ -22,6 +22,7 @@ from moefp8.layers import (
     Router,
     SharedExpert,
 )
+from moefp8.layers.offloading import offload_experts
 from moefp8.matmul import gemm, grouped_gemm, masked_gemm
 from moefp8.quant import quantize, quantize_mxfp4, quantize_weight
 from moefp8.routing import route
@@ -60,6 +61,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "masked_gemm",
+    "offload_experts",
     "optimize",
     "quantize",
     "quantize_mxfp4",

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from moefp8 import kernels, reference
+from moefp8 import kernels, offload, reference
 from moefp8.core import flat
 from moefp8.core.experts import Experts
 from moefp8.core.formats import FP8Tensor
@@ -212,9 +212,12 @@ def _run_route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[
 def _run_experts(
     x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, out: Tensor | None = None
 ) -> Tensor:
-    if kernels.run_layer_on(x.device, layer.precision):
+    if layer.offloaded:
+        y = offload.experts(x, ids, gates, layer, _run_experts)
+    elif kernels.run_layer_on(x.device, layer.precision):
         return kernels.experts(x, ids, gates, layer, out=out)
-    y = (quick.experts if quick.suits(x, layer) else reference.experts)(x, ids, gates, layer)
+    else:
+        y = (quick.experts if quick.suits(x, layer) else reference.experts)(x, ids, gates, layer)
     return y if out is None else out.copy_(y)
 
 
@@ -226,7 +229,7 @@ def _run_routed_experts(
     layer: Experts,
     added: Tensor | None,
 ) -> Tensor:
-    if kernels.run_layer_on(x.device, layer.precision):
+    if kernels.run_layer_on(x.device, layer.precision) and not layer.offloaded:
         return kernels.routed_experts(x, logits, bias, rule, layer, added)
     y = _run_experts(x, *_run_route(logits, bias, rule), layer)
     return y if added is None else y.add_(added)

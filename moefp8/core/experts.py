@@ -28,6 +28,7 @@ class Experts(NamedTuple):
     batch_invariant: bool = False  # for the twins: the kernels always give a row the same bits
     norm: Norm | None = None
     precision: str = "fp8"  # with "bf16", the input of each GEMM is not quantised
+    offloaded: int = 0  # E, if the weights are just the slots of an `offload.Cache`
 
     @property
     def parts(self) -> int:
@@ -41,7 +42,8 @@ class Experts(NamedTuple):
     @property
     def sizes(self) -> tuple[int, ...]:
         """E, H and I."""
-        return self.format.shape(self.down)
+        held, hidden, inter = self.format.shape(self.down)
+        return self.offloaded or held, hidden, inter
 
 
 def parts_of(activation: GateFunction | None) -> int:

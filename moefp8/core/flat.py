@@ -17,8 +17,8 @@ def flattened(layer: Experts) -> tuple[list[Tensor | None], str, list[float]]:
     norm, own = layer.norm or (None, 0.0, False), layer.format
     tensors = [layer.gate_up_bias, layer.down_bias, norm[0]]
     tensors += [*own.tensors(layer.gate_up), *own.tensors(layer.down)]
-    words, numbers = own.name + " " + layer.precision, [layer.batch_invariant, *norm[1:]]
-    return tensors, *_with_activation(words, numbers, layer.activation)
+    numbers = [layer.offloaded, layer.batch_invariant, *norm[1:]]
+    return tensors, *_with_activation(own.name + " " + layer.precision, numbers, layer.activation)
 
 
 def _with_activation(words: str, numbers: list[Any], a: Any) -> tuple[str, list[float]]:
@@ -47,7 +47,7 @@ def layer_of(tensors: Sequence[Any], words: str, numbers: Sequence[float]) -> Ex
     """The record that `flattened` was given."""
     gate_up_bias, down_bias, norm_weight, *weights = tensors
     name, precision, *function = words.split()
-    batch_invariant, norm_eps, norm_first, *curve = numbers
+    offloaded, batch_invariant, norm_eps, norm_first, *curve = numbers
     record, half = FORMATS[name].record, len(weights) // 2
     return Experts(
         record(*weights[:half]),
@@ -58,6 +58,7 @@ def layer_of(tensors: Sequence[Any], words: str, numbers: Sequence[float]) -> Ex
         bool(batch_invariant),
         None if norm_weight is None else Norm(norm_weight, norm_eps, bool(norm_first)),
         precision,
+        int(offloaded),
     )
 
 

@@ -12,6 +12,7 @@ from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
 from moefp8.hf.source import skeleton
 from moefp8.hf.swap import replace_experts
 from moefp8.layers import QuantizedExperts
+from moefp8.layers.offloading import Offloader
 
 # Each layer adds little to the embedding. With transformers' own initialisation, attention soon
 # makes all tokens alike, and they all choose the same few experts.
@@ -27,11 +28,13 @@ def random_model(
     mxfp4: bool = False,
     format: str | None = None,
     precision: str | None = None,
+    offloader: Offloader | None = None,
 ) -> Any:
     """A BF16 model, built on `device`.
 
     With `format`, for which `fp8` and `mxfp4` are short, its experts are quantised. In FP8, each
     layer's are before the next layer's exist. In other formats they never exist as floats.
+    An `offloader` takes each layer as it is made.
     """
     format = format or ("mxfp4" if mxfp4 else "fp8" if fp8 or precision else None)
     target = format_named(format) if format else None
@@ -47,6 +50,8 @@ def random_model(
                 forms[name].check(name, target)
                 layer = _layer(module, forms[name], target, device, precision=precision)
                 forms[name].install(model, name, layer)
+                if offloader:
+                    offloader.take(name, layer)
             continue
         module.to_empty(device=device, recurse=False)
         compat.init_weights(model, module)

@@ -11,6 +11,7 @@ from moefp8.kernels.rowwise import quantize, route
 from moefp8.kernels.runtime.cache import cache_dir, precompile
 from moefp8.kernels.runtime.memory import addressable, addressable_weight, empty_quantized
 from moefp8.kernels.runtime.support import expands, run_layer_on, run_on, why_not
+from moefp8.kernels.summing import weighted_sum
 from moefp8.kernels.tuning.catalogue import (
     all_specs,
     expert_specs,
@@ -54,5 +55,6 @@ __all__ = [
     "run_layer_on",
     "run_on",
     "served_specs",
+    "weighted_sum",
     "why_not",
 ]

@@ -1,13 +1,13 @@
 """The expert layer, on weights of any format."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from moefp8 import ops, reference
+from moefp8 import offload, ops, reference
 from moefp8.core import checks
 from moefp8.core.autograd import inference_only
 from moefp8.core.experts import Experts, GateFunction, Norm, is_fusable, parts_of
@@ -45,11 +45,14 @@ class QuantizedExperts(FP8Module):
 
     Where no kernel reads `format`, the parameters are converted to FP8, with a warning. `weights`
     and `state_dict` still give the format's own tensors, from host memory.
+
+    They also give all the experts when the parameters are only the slots of an offloading `cache`.
     """
 
     classes: ClassVar[dict[Format, Any]] = {}  # the subclasses that are for one format
     format: Format
     exact = _names(BLOCK_FP8)
+    cache: offload.Cache | None = None
     gate_up_proj: Tensor
     down_proj: Tensor
     gate_up_proj_bias: Tensor | None
@@ -78,7 +81,7 @@ class QuantizedExperts(FP8Module):
         if precision is not None:
             checks.choice("precision", precision, PRECISIONS)
         sizes = _check_weights(gate_up, down, activation)
-        _check_vectors(gate_up.data, down.data, gate_up_bias, down_bias, norm_weight)
+        _check_vectors(sizes[0], gate_up.data, down.data, gate_up_bias, down_bias, norm_weight)
         checks.number("norm_eps", norm_eps)
         if not norm_eps >= 0:
             raise ValueError(f"norm_eps must be at least 0, got {norm_eps}")
@@ -147,9 +150,25 @@ class QuantizedExperts(FP8Module):
 
     def weights(self) -> list[Weight]:
         """Gate/up and down, in `format`."""
-        own: Any = self._originals or self._parameters
-        names = map(self.format.names, WEIGHTS)
-        return [self.format.record(*(own[name].detach() for name in each)) for each in names]
+        own, names = self._stored(), map(self.format.names, WEIGHTS)
+        return [self.format.record(*(own[name][:].detach() for name in each)) for each in names]
+
+    def _stored(self) -> dict[str, Any]:
+        """The format's own tensors of all experts, by name."""
+        if self._originals or self.cache is None:
+            return self._originals or self._parameters
+        return dict(zip(self.exact, self.cache.whole, strict=True))
+
+    def use(self, cache: offload.Cache) -> None:
+        """Make the weights its slots. The parameters stay, so that their holders let go too."""
+        self.cache, own = cache, self._parameters
+        slots = cache.layout.tensors(cache.slots)
+        for name, tensor in zip(_names(cache.layout.format), slots, strict=True):
+            if (held := own[name]) is None or held.is_meta:
+                own[name] = frozen(tensor)
+            else:
+                held.data = tensor
+        self._usual_precision = self._usual_on(cache.slots.device)
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments that, with `weights`, build this layer again."""
@@ -189,10 +208,11 @@ class QuantizedExperts(FP8Module):
         gate_up_bias, down_bias = own["gate_up_proj_bias"], own["down_proj_bias"]
         norm_weight = own["norm_weight"]
         if not (gate_up_bias is down_bias is norm_weight is None):
-            _check_vectors(first, data, gate_up_bias, down_bias, norm_weight)
+            _check_vectors(self.num_experts, first, data, gate_up_bias, down_bias, norm_weight)
         norm = None if norm_weight is None else Norm(norm_weight, self.norm_eps, self.norm_first)
         rest = self.batch_invariant, norm, self.precision or self._usual_precision
-        return Experts(gate_up, down, self.activation, gate_up_bias, down_bias, *rest)
+        offloaded = 0 if self.cache is None else self.num_experts
+        return Experts(gate_up, down, self.activation, gate_up_bias, down_bias, *rest, offloaded)
 
     def precision_on(self, device: torch.device) -> str:
         """`precision`, or what None stands for there."""
@@ -220,6 +240,8 @@ class QuantizedExperts(FP8Module):
 
     def _lay_out(self) -> None:
         own: Any = self._parameters
+        if self.cache is not None:
+            return self.use(self.cache)
         self._usual_precision = self._usual_on(self.down_proj.device)
         if not self._has_values():
             return
@@ -235,15 +257,30 @@ class QuantizedExperts(FP8Module):
             for name, tensor in zip(names, laid_out, strict=False):
                 own[name].data = tensor
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        cache = self.cache
+        if cache and (device := fn(cache.slots[:0]).device) != cache.slots.device:
+            widened = not self._originals and self.why_widened(device)
+            if widened or device.type not in ("cpu", "cuda"):
+                reason = f": there they would be held in FP8, because {widened}" * bool(widened)
+                raise ValueError(f"offloaded experts cannot move to {device}{reason}")
+            cache.move(device)
+            self.use(cache)
+        return super()._apply(fn, recurse)
+
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        if self.format != BLOCK_FP8:
+        if self.cache and not self._originals:
+            state.update({prefix + key: whole for key, whole in self._stored().items()})
+        elif self.format != BLOCK_FP8:
             for key in self.exact:
                 own = self._originals[key] if self._originals else state[prefix + key]
                 state[prefix + key] = own.contiguous()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         given = [key for key in self.exact if prefix + key in state]
+        if given and self.cache:
+            return self._load_offloaded(self.cache, state, prefix, *args)
         if given and self._originals:
             for key in given:
                 checks.tensor(prefix + key, state[prefix + key], (self._originals[key].dtype,))
@@ -252,9 +289,27 @@ class QuantizedExperts(FP8Module):
             self._originals = {}
         super()._load_from_state_dict(state, prefix, *args)
 
+    def _load_offloaded(self, cache: offload.Cache, *args: Any) -> None:
+        """Into a copy of the whole layer on the CPU, which is then written back."""
+        if self._originals:
+            raise ValueError("load a state dict before offloading experts that are held in FP8")
+        whole, slots = self.weights(), dict(self._parameters)
+        try:
+            self.cache = None
+            self._hold(whole)
+            self._load_from_state_dict(*args)
+            cache.write_all(self.weights())
+        finally:
+            self._parameters.update({name: slots[name] for name in self.exact})
+            self.use(cache)
+
     def __getstate__(self) -> dict[str, Any]:
         as_bytes = {name: t.contiguous().view(torch.uint8) for name, t in self._originals.items()}
-        return super().__getstate__() | {"_originals": as_bytes}
+        state = super().__getstate__() | {"_originals": as_bytes}
+        if self.cache:  # it makes its slots anew
+            state["_parameters"] |= dict.fromkeys(_names(self._held_format()))
+            state["_fp8_names"] = []
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of earlier versions lack some of these."""
@@ -310,6 +365,7 @@ def _check_sizes(held: Format, *sizes: int) -> None:
 
 
 def _check_vectors(
+    experts: int,
     gate_up: Tensor,
     down: Tensor,
     gate_up_bias: Tensor | None,
@@ -317,17 +373,24 @@ def _check_vectors(
     norm_weight: Tensor | None,
 ) -> None:
     """The kernels read these by address alone."""
+    inner, outer = (experts, gate_up.shape[1]), (experts, down.shape[1])
     if gate_up_bias is not None:
-        checks.tensor("gate_up_bias", gate_up_bias, checks.FLOATS, gate_up.shape[:2], down.device)
+        checks.tensor("gate_up_bias", gate_up_bias, checks.FLOATS, inner, down.device)
     if down_bias is not None:
-        checks.tensor("down_bias", down_bias, checks.FLOATS, down.shape[:2], down.device)
+        checks.tensor("down_bias", down_bias, checks.FLOATS, outer, down.device)
     if norm_weight is not None:
-        shape = down.shape[1:2] if getattr(norm_weight, "ndim", None) == 1 else down.shape[:2]
+        shape = outer[1:] if getattr(norm_weight, "ndim", None) == 1 else outer
         checks.tensor("norm_weight", norm_weight, checks.FLOATS, shape, down.device)
+
+
+# No operation of torch.library can take a function.
+_offloaded = torch._disable_dynamo(offload.experts)
 
 
 def _unfused(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, *tracked: Tensor) -> Tensor:
     """`tracked` has the activation's own parameters, which a backward pass would ask about."""
+    if layer.offloaded:
+        return _offloaded(x, ids, gates, layer, _unfused)
     if x.is_meta and (layer.format != BLOCK_FP8 or layer.precision == "bf16"):
         return torch.empty_like(x)  # weights without values are not yet in FP8
     if layer.precision == "bf16":

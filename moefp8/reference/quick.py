@@ -40,7 +40,7 @@ def suits(x: Tensor, layer: Experts) -> bool:
         (layer.down, 1, hidden, inter),
     ):
         shapes = (experts, parts * n, k), (experts, parts * blocks(n), blocks(k))
-        if (data.shape, scale.shape) != shapes or not data.is_contiguous():
+        if (data.shape, scale.shape) != shapes or not data[0].is_contiguous():
             return False
     return kernel(FLAGS) is not None
 
@@ -69,6 +69,8 @@ def products(x: Tensor, weight: Weight, owner: Tensor, parts: int) -> list[Tenso
     data, scale = weight
     n, k = data.shape[1] // parts, data.shape[2]
     used, sizes = owner.unique_consecutive(return_counts=True)
+    if not data.is_contiguous():  # as the slots of offloaded experts are not
+        data, scale, used = data[used], scale[used], torch.arange(len(used), device="cpu")
     out = x.new_empty(len(x), parts, n)
     tensors = x.contiguous(), data, scale.contiguous(), used, F.pad(sizes.cumsum(0), (1, 0)), out
     function = kernel(FLAGS)

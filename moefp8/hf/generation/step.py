@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from moefp8 import offload
 from moefp8.core import graphs
 from moefp8.hf.generation import turns
 from moefp8.hf.generation.attention import decoding
@@ -106,7 +107,7 @@ class Step:
                 return
             self.inputs["input_ids"].copy_(tokens, non_blocking=True)
             self.follow_caller()
-            with torch.cuda.stream(self.graph.stream):
+            with torch.cuda.stream(self.graph.stream), offload.turn(self.device):
                 self.graph.replay()
 
     def run(self, tokens: Tensor) -> None:
