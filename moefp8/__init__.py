@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         optimize,
         replace_experts,
         replace_routers,
+        update_weights,
     )
 
 __version__ = "0.2.0"
@@ -69,6 +70,7 @@ __all__ = [
     "replace_experts",
     "replace_routers",
     "route",
+    "update_weights",
 ]
 
 

@@ -9,6 +9,7 @@ FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 IDS = (torch.int32, torch.int64)
 GATES = (*FLOATS, torch.float64)
+USE_UPDATE = "moefp8.update_weights(model, tensors) quantises a plain model's floats into place"
 MERGE_FIRST = (
     "Merge the adapter into the BF16 model, and then swap its experts: "
     "moefp8.replace_experts(PeftModel.from_pretrained(bf16_model, adapter).merge_and_unload())"

@@ -8,6 +8,7 @@ from moefp8.hf.loading import FP8ExpertsConfig, from_pretrained, parallel, quant
 from moefp8.hf.routers import replace_routers
 from moefp8.hf.saving import conversion, convert, origin
 from moefp8.hf.swap import replace_experts
+from moefp8.hf.updating import update_weights
 
 __all__ = [
     "FP8ExpertsConfig",
@@ -16,6 +17,7 @@ __all__ = [
     "optimize",
     "replace_experts",
     "replace_routers",
+    "update_weights",
 ]
 
 # Where version 0.2 had these modules. Its pickles name them.

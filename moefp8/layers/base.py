@@ -19,6 +19,16 @@ def frozen(tensor: Tensor | None) -> Any:
     return None if tensor is None else nn.Parameter(tensor.detach(), requires_grad=False)
 
 
+def check_stored(name: str, given: Any, dtype: torch.dtype) -> None:
+    """For a state dict's codes or scales. A cast would pair values with scales not their own."""
+    try:
+        checks.tensor(name, given, (dtype,))
+    except TypeError as error:
+        if getattr(given, "dtype", None) not in checks.FLOATS:
+            raise
+        raise TypeError(f"{error}. {checks.USE_UPDATE}") from None
+
+
 class FP8Module(Guarded, Unsavable):
     """Follows `.to(device)`, but keeps the tensors named in `exact` out of `.to(dtype)`."""
 
@@ -61,8 +71,8 @@ class FP8Module(Guarded, Unsavable):
                 continue
             if own.dtype == torch.float32:  # `assign=True` would keep the given dtype
                 state[prefix + name] = checks.tensor(prefix + name, given, checks.FLOATS).float()
-            else:  # a cast would pair the values with scales that are not theirs
-                checks.tensor(prefix + name, given, (own.dtype,))
+            else:
+                check_stored(prefix + name, given, own.dtype)
         super()._load_from_state_dict(state, prefix, *args)
         if any(prefix + name in state for name in self.exact):
             self.settle()

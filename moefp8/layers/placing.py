@@ -40,12 +40,11 @@ def widened(
         f"{owner} holds its weights in FP8, in twice the memory, because {reason}",
         stacklevel=1,  # so that a model's layers warn once
     )
-    wide = []
-    for weight, count, label in zip(weights, parts, labels, strict=True):
-        own = weight.format
-        matrices = own.record(
-            *(t.unflatten(1, (count, -1)).flatten(0, 1) for t in own.tensors(weight))
-        )
-        tensors = own.to_fp8(matrices, label)
-        wide.append(BLOCK_FP8.record(*(t.unflatten(0, (-1, count)).flatten(1, 2) for t in tensors)))
-    return wide
+    return [in_fp8(*each) for each in zip(weights, parts, labels, strict=True)]
+
+
+def in_fp8(weight: Weight, parts: int, label: str) -> Weight:
+    own = weight.format
+    matrices = own.record(*(t.unflatten(1, (parts, -1)).flatten(0, 1) for t in own.tensors(weight)))
+    tensors = own.to_fp8(matrices, label)
+    return BLOCK_FP8.record(*(t.unflatten(0, (-1, parts)).flatten(1, 2) for t in tensors))

@@ -13,7 +13,7 @@ from moefp8.core.autograd import inference_only
 from moefp8.core.experts import Experts, GateFunction, Norm, is_fusable, parts_of
 from moefp8.core.formats import BLOCK_FP8, PRECISIONS, Format, FP8Tensor, Weight
 from moefp8.layers import placing, unfused
-from moefp8.layers.base import FP8Module, frozen
+from moefp8.layers.base import FP8Module, check_stored, frozen
 
 WEIGHTS = ("gate_up_proj", "down_proj")
 
@@ -223,10 +223,29 @@ class QuantizedExperts(FP8Module):
 
     def settle(self) -> None:
         """Check the scales' values and lay the weights out. For code that assigns parameters."""
-        if not self._originals and self._has_values():
-            for label, weight in zip(self._labels(), self.weights(), strict=True):
-                self.format.review(weight, label)
+        for leaf in WEIGHTS:
+            self.review(leaf)
         self._lay_out()
+
+    def review(self, leaf: str) -> None:
+        """Raise or warn, if that weight has scales that the kernels do not take exactly."""
+        if not self._originals and self._has_values():
+            index = WEIGHTS.index(leaf)
+            self.format.review(self.weights()[index], self._labels()[index])
+
+    def overwrite(self, leaf: str, first: int, weight: Weight) -> None:
+        """Copy `weight`, in `format`, over that of the experts from `first` on. Nothing moves."""
+
+        def put(own: Any, new: Weight) -> None:
+            for name, tensor in zip(new.format.names(leaf), new, strict=False):
+                own[name][first : first + len(tensor)].copy_(tensor)
+
+        if self._originals:
+            put(self._originals, weight)
+            index = WEIGHTS.index(leaf)
+            parts = (parts_of(self.activation), 1)[index]
+            weight = placing.in_fp8(weight, parts, self._labels()[index])
+        put(self._parameters, weight)
 
     def _has_values(self) -> bool:
         return not any(getattr(self, name).is_meta for name in _names(self._held_format()))
@@ -283,7 +302,7 @@ class QuantizedExperts(FP8Module):
             return self._load_offloaded(self.cache, state, prefix, *args)
         if given and self._originals:
             for key in given:
-                checks.tensor(prefix + key, state[prefix + key], (self._originals[key].dtype,))
+                check_stored(prefix + key, state[prefix + key], self._originals[key].dtype)
             device = self.down_proj.device
             self._parameters.update({k: frozen(t.to(device)) for k, t in self._originals.items()})
             self._originals = {}

@@ -70,7 +70,14 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def round(self, matrix: Tensor) -> Weight:
-        """One float matrix in this format."""
+        """Float matrices [..., N, K] in this format, all at once."""
+
+    def round_parts(self, matrices: Tensor, parts: int) -> Weight:
+        """The same for [..., parts * N, K], in which each matrix may be gate and then up."""
+        if all(field.rows == 1 for field in self.fields):
+            return self.round(matrices)
+        apart, rows = self.round(matrices.unflatten(-2, (parts, -1))), matrices.dim() - 2
+        return self.record(*(t.flatten(rows, rows + 1) for t in self.tensors(apart)))
 
     def fp8_values(self, weight: Any) -> Tensor:
         """`expand`, as an FP8 operand holds the values."""
@@ -151,10 +158,8 @@ class Format(abc.ABC):
             )
         if w.is_meta or not w.numel():
             return self.empty(w.shape, w.device, parts)
-        if parts > 1 and any(field.rows > 1 for field in self.fields):
-            apart = self.quantize(w.unflatten(-2, (parts, -1)), name=name)
-            return self.record(*(t.flatten(len(lead), len(lead) + 1) for t in self.tensors(apart)))
-        return self.stack(w, (self.round(w[i]) for i in itertools.product(*map(range, lead))))
+        places = itertools.product(*map(range, lead))
+        return self.stack(w, (self.round_parts(w[index], parts) for index in places))
 
     def checked(
         self,

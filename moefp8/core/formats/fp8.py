@@ -49,11 +49,11 @@ class _BlockFP8(Format):
         return dequantize(*weight)
 
     def round(self, matrix: Tensor) -> FP8Tensor:
-        n, k = matrix.shape
+        *lead, n, k = matrix.shape
         padded = F.pad(matrix.float(), (0, -k % SCALE_BLOCK, 0, -n % SCALE_BLOCK))
-        tiled = padded.reshape(blocks(n), SCALE_BLOCK, blocks(k), SCALE_BLOCK)
-        data, scale = quantize_blocks(tiled, (1, 3))
-        return FP8Tensor(data.reshape(padded.shape)[:n, :k], scale)
+        tiled = padded.reshape(*lead, blocks(n), SCALE_BLOCK, blocks(k), SCALE_BLOCK)
+        data, scale = quantize_blocks(tiled, (-3, -1))
+        return FP8Tensor(data.reshape(padded.shape)[..., :n, :k], scale)
 
 
 _SCALE = Field("scale", SCALE_SUFFIX, torch.float32, SCALE_BLOCK, SCALE_BLOCK)

@@ -49,15 +49,16 @@ class _NVFP4(Format):
         return rounded.mul_(NV_UNIT * weight.global_scale[..., None])
 
     def round(self, matrix: Tensor) -> NVFP4Tensor:
-        """All rows get one global scale, which is all that the published files can hold."""
+        """A matrix's rows get one global scale, which is all that the published files can hold."""
         groups = nibbles.finite_groups(matrix, self)
         steps = groups.abs().amax(-1) / E2M1[-1]
-        whole = (steps.max() / FP8_MAX).clamp_min(MIN_SCALE)
+        whole = (steps.amax((-2, -1), keepdim=True) / FP8_MAX).clamp_min(MIN_SCALE)
         whole = whole.reciprocal().reciprocal()  # which survives a file that holds its reciprocal
         scale = (steps / whole).clamp_max_(FP8_MAX).to(FP8)
         steps = scale.float() * whole
         codes = nibbles.nearest(groups / steps.masked_fill_(steps == 0, torch.inf)[..., None])
-        return NVFP4Tensor(nibbles.packed(codes.flatten(-2)), scale, whole.repeat(len(matrix)))
+        each_row = whole[..., 0].expand(matrix.shape[:-1]).contiguous()
+        return NVFP4Tensor(nibbles.packed(codes.flatten(-2)), scale, each_row)
 
     def review(self, weight: NVFP4Tensor, label: str) -> None:
         if weight.scale.view(torch.uint8).max() > _LARGEST_BYTE:

@@ -18,6 +18,7 @@ from moefp8.layers import QuantizedExperts
 GATE_UP, DOWN = WEIGHTS = "gate_up_proj", "down_proj"
 GATE_UP_BIAS, DOWN_BIAS = BIASES = "gate_up_proj_bias", "down_proj_bias"
 NORM = "norm_weight"
+_KEPT = "_moefp8_form"
 
 
 class Held(NamedTuple):
@@ -47,6 +48,11 @@ class ExpertsForm:
     flat: bool = False  # whether a weight is [E * rows, columns]
     norm: Norm | None = None
     call: Call = Call.ROUTED
+
+    @staticmethod
+    def of(layer: nn.Module) -> "ExpertsForm | None":
+        """The one that installed this layer."""
+        return vars(layer).get(_KEPT)
 
     @property
     def fused(self) -> bool:
@@ -167,6 +173,7 @@ class ExpertsForm:
 
     def install(self, model: nn.Module, name: str, layer: nn.Module) -> None:
         """Put `layer` in the module's place, and make the module's block fit it."""
+        vars(layer)[_KEPT] = self
         model.set_submodule(name, layer)
         adapt(self.call, model.get_submodule(name.rpartition(".")[0]), layer)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from moefp8.checkpoint.weights import Packing
+from moefp8.core.checks import USE_UPDATE
 from moefp8.core.formats import SCALE_SUFFIX
 
 _MARK = "_moefp8_layer_order"  # on the tensors that `state_dict` hands out
@@ -57,8 +58,8 @@ class Rearranged:
             if ordered is None:
                 errors.append(
                     f"{prefix}{name} is ambiguous: moefp8's layer holds it in another order than "
-                    "transformers' model does, and it could be in either. Load the model's tensors "
-                    "before moefp8.replace_experts, and the layer's own with all of its weights"
+                    "transformers' model does, and it could be in either. Load the layer's own "
+                    f"tensors with all of its weights. {USE_UPDATE}"
                 )
 
     def _fits_both(self, name: str, given: Tensor) -> bool:

@@ -90,6 +90,20 @@ def test_experts_attention_and_shared_experts(name, folder):
     assert type(model.model.layers[1].mlp.shared_experts.up_proj) is torch.nn.Linear
 
 
+@pytest.mark.filterwarnings("ignore:.*tensors that the model did not load")
+@pytest.mark.parametrize("name", ["gptq with zero points", "gptq by rows", "modelopt"])
+def test_an_update_is_saved_though_the_files_could_not_hold_it(name, folder):
+    """It has a zero point of 0, a scale for each group, and attention that is not quantised."""
+    new = {key: 2 * tensor.abs() for key, tensor in plain_load(folder).state_dict().items()}
+    write, config, _ = WRITERS[name]
+    rewrite(folder, write, config, others=write)
+    model = load(folder)
+    for part in (".experts.", ""):
+        moefp8.update_weights(model, {key: t for key, t in new.items() if part in key})
+        model.save_pretrained(folder)
+        assert_same_model(load(folder), model)
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_what_compressed_tensors_writes(preset, folder):
     """Its decompression rounds to BF16, NVFP4's twice."""

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from helpers import same_bits
 from ranks import LOOPBACK, run_ranks
-from tiny_models import expert_layers, logits, saved_model, typical_error
+from tiny_models import expert_layers, logits, plain_load, saved_model, typical_error
 from tiny_tokenizer import save_tokenizer
 
 import moefp8
@@ -25,6 +25,10 @@ def load_shares(folders):
         model = moefp8.from_pretrained(folder, expert_parallel=True)
         with pytest.raises(ValueError, match="only this rank's experts"):
             model.save_pretrained(folder / "saved")
+        if folder.suffix != ".fp8":  # each rank takes its share of a trainer's tensors too
+            for tensor in model.parameters():
+                tensor.data.zero_()
+            moefp8.update_weights(model, plain_load(folder).state_dict())
         results.append((model.state_dict(), logits(model)))
     return results
 
