@@ -74,8 +74,6 @@ def _add_answer_options(sub: argparse.ArgumentParser, tokens: int) -> None:
     add("--top-p", type=share, metavar="P", help="sample from the likeliest tokens that sum to P")
     add("--top-k", type=whole, metavar="K", help="sample from the K likeliest tokens, or 0 for all")
     add("--seed", type=whole, metavar="N", help="makes sampling repeatable")
-    add("--dtype", choices=DTYPES, help="of the other layers")
-    add("--eager", action="store_true", help="start sooner and decode slowly: compile nothing")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -106,6 +104,16 @@ def _parser() -> argparse.ArgumentParser:
     _add_answer_options(generate, tokens=128)
     _add_answer_options(chat, tokens=2048)
 
+    serve = command("serve", "run an OpenAI endpoint, on transformers' own server")
+    port = _number(int, lambda n: 0 <= n < 2**16, "a whole number from 0 to 65535")
+    serve.add_argument("--host", default="127.0.0.1", help="default: this machine alone")
+    serve.add_argument("--port", type=port, default=8000, help="default: 8000. 0 takes a free one")
+    answering = generate, chat, serve
+    for sub in answering:
+        sub.add_argument("--dtype", choices=DTYPES, help="of the other layers")
+        about = "start sooner and decode slowly: compile nothing"
+        sub.add_argument("--eager", action="store_true", help=about)
+
     convert = command("convert", "write a quantised checkpoint from a BF16 one")
     convert.add_argument("destination", metavar="DESTINATION", help="a new or empty folder")
     convert.add_argument(
@@ -129,13 +137,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MODEL",
         help="the BF16 original, for --accuracy on a quantised checkpoint",
     )
-    for sub in (generate, chat, check):
+    for sub in (*answering, check):
         sub.add_argument("--device", help="such as cpu or cuda:1, or auto for all the GPUs")
         sub.add_argument(
             "--trust-remote-code", action="store_true", help="run the tokenizer's own code"
         )
     plain = ", ".join(name for name in FORMATS if "-" not in name)
-    for sub in (generate, chat, check, precompile, convert):
+    for sub in (*answering, check, precompile, convert):
         about = f"what float experts become: {plain}. Default: fp8"
         sub.add_argument("--format", choices=list(FORMATS), metavar="FORMAT", help=about)
         if sub is not convert:

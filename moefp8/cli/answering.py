@@ -1,4 +1,4 @@
-"""What `generate` and `chat` share: the model, and one answer from it."""
+"""What `generate`, `chat` and `serve` share: the model, and one answer from it."""
 
 import argparse
 from collections.abc import Callable
@@ -40,12 +40,12 @@ class Answerer:
     """A model, ready for prompts like `first`. What it must refuse, it does before loading."""
 
     def __init__(self, args: argparse.Namespace, tokenizer: Any, first: Tensor) -> None:
-        source = _source(args)
+        source = source_of(args)
         self.args, self.tokenizer = args, tokenizer
         self.ends = limits.ends_of(source, tokenizer)
         self.context = limits.context_length(source.config()[0])
         self._room_after(first)
-        self.model = _load_model(args, self.ends)
+        self.model = load_model(args, self.ends)
         self.memory = Memory(self.model.config)
         if self.model.device.type == "cuda":  # compile now, and not in the middle of the answer
             self.model.generate(**self._inputs(first), min_new_tokens=2, max_new_tokens=2)
@@ -98,7 +98,7 @@ class Answerer:
 def load_tokenizer(args: argparse.Namespace) -> Any:
     """With the model's chat template. It first refuses a bad device or format."""
     choose_device(args.device)
-    source = _source(args)
+    source = source_of(args)
     source.declared()
     tokenizer = source.tokenizer(args.trust_remote_code)
     tokenizer.model_max_length = limits.UNLIMITED  # or it warns of a length that does not count
@@ -116,11 +116,11 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
     return {"do_sample": True, **given} if given else {}
 
 
-def _source(args: argparse.Namespace) -> Source:
+def source_of(args: argparse.Namespace) -> Source:
     return Source(args.model, {"revision": args.revision})
 
 
-def _load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
+def load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
     device_map = place(args)
     if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))

@@ -1,4 +1,4 @@
-"""Every private name of transformers that moefp8 uses, so that a new version changes one file."""
+"""transformers' private names, but for its server's, so that a new version changes one file."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,0 +1,74 @@
+"""`moefp8 serve`: transformers' server, around the model that `generate` would load."""
+
+import argparse
+import dataclasses
+import importlib.util
+import socket
+import sys
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig
+
+from moefp8.cli import answering
+from moefp8.cli.conversation import limits
+from moefp8.cli.conversation.template import has_template
+
+EXTRA = ("fastapi", "openai", "uvicorn")
+
+
+def run(args: argparse.Namespace) -> int:
+    if missing := [name for name in EXTRA if not importlib.util.find_spec(name)]:
+        raise RuntimeError(f"serve needs {', '.join(missing)}: install the extra, moefp8[serve]")
+    _check_address(args.host, args.port)
+    served = _Served(args)
+    if not has_template(served.tokenizer()):
+        print("moefp8: this model has no chat template, so use /v1/completions", file=sys.stderr)
+
+    from moefp8.hf.server import serve
+
+    serve(served, args.host, args.port)
+    return 0
+
+
+def _check_address(host: str, port: int) -> None:
+    """The server would find out only after loading."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        raise OSError(f"cannot listen on --host {host!r} --port {port}: {error}") from None
+
+
+@dataclasses.dataclass
+class _Served:
+    args: argparse.Namespace
+
+    @property
+    def name(self) -> str:
+        return self.args.model
+
+    def tokenizer(self) -> Any:
+        return answering.load_tokenizer(self.args)
+
+    def configs(self) -> tuple[PreTrainedConfig, GenerationConfig]:
+        source = answering.source_of(self.args)
+        return source.config()[0], _for_requests(source.generation_config(), self._ends())
+
+    def model(self) -> Any:
+        model = answering.load_model(self.args, ends := self._ends())
+        if model.device.type == "cuda":  # compile now, and not in the first request
+            tokens = torch.ones(1, 8, dtype=torch.long, device=model.device)
+            model.generate(tokens, attention_mask=tokens, min_new_tokens=2, max_new_tokens=2)
+        _for_requests(model.generation_config, ends)
+        return model
+
+    def _ends(self) -> limits.Ends:
+        return limits.ends_of(answering.source_of(self.args), self.tokenizer())
+
+
+def _for_requests(settings: GenerationConfig, ends: limits.Ends) -> GenerationConfig:
+    settings.eos_token_id, settings.stop_strings = [*ends.tokens] or None, [*ends.strings] or None
+    # The server turns sampling off at a temperature of 0, but never on.
+    settings.do_sample = True
+    return settings

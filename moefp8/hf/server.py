@@ -1,0 +1,77 @@
+"""transformers' own OpenAI server, for a model that is loaded our way.
+
+It has no public way to take one, so this overrides private names. They are not in compat.py
+because they need the `serve` extra.
+"""
+
+from typing import Any, Protocol
+from unittest import mock
+
+from fastapi import HTTPException
+from transformers import GenerationConfig, PreTrainedConfig
+from transformers.cli.serve import Serve
+from transformers.cli.serving import model_manager
+from transformers.cli.serving.utils import BaseHandler
+
+# Newer versions run the model in a process of its own, and have a class for loading.
+_OWN: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
+_TEXT = ("text", "input_text", "output_text")
+_read_messages = BaseHandler.get_processor_inputs_from_messages
+
+
+class Served(Protocol):
+    """It is pickled, if the model gets a process."""
+
+    @property
+    def name(self) -> str: ...
+
+    def tokenizer(self) -> Any: ...
+
+    def configs(self) -> tuple[PreTrainedConfig, GenerationConfig]: ...
+
+    def model(self) -> Any: ...
+
+
+def serve(served: Served, host: str, port: int) -> None:
+    """Until the process is interrupted."""
+    if not hasattr(_OWN, "_load_model"):  # it would serve a plain model, and say nothing
+        raise RuntimeError("this transformers is too new for moefp8 serve, which has run on 5.27")
+    with (
+        mock.patch.object(model_manager, _OWN.__name__, _Loader),
+        mock.patch.object(_Loader, "served", served, create=True),
+        mock.patch.object(BaseHandler, _read_messages.__name__, staticmethod(_text_alone)),
+    ):
+        Serve(served.name, host=host, port=port, log_level="warning")
+
+
+class _Loader(_OWN):
+    served: Served
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self.served = type(self).served  # only an instance's own attributes are pickled
+        super().__init__(*args, **options)
+
+    def load_config(self, name: str) -> tuple[PreTrainedConfig, GenerationConfig]:
+        return self.served.configs()
+
+    def load_processor(self, name: str, **options: Any) -> Any:
+        if name not in (self.served.name, f"{self.served.name}@main"):  # from /load_model
+            raise ValueError(f"this server has only {self.served.name}")
+        return self.served.tokenizer()
+
+    _load_processor = load_processor
+
+    def _load_model(self, name: str, **options: Any) -> Any:
+        return self.served.model()
+
+
+def _text_alone(messages: list[Any], *args: Any) -> Any:
+    """Given a tokenizer, the server would drop a picture and answer the rest."""
+    try:
+        for message in messages:
+            for part in content if isinstance(content := message.get("content"), list) else ():
+                if part["type"] not in _TEXT:
+                    raise HTTPException(400, f"moefp8 serve takes text, got {part['type']}")
+        return _read_messages(messages, *args)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise HTTPException(400, f"each message needs a role and its content: {error!r}") from None

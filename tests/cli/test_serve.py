@@ -1,0 +1,142 @@
+"""`moefp8 serve`, as its clients see it. Every server here listens on loopback."""
+
+import argparse
+import importlib.util
+import json
+import socket
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import granite_layer
+import pytest
+import torch
+from chats import answer, edit, with_template
+from server import started
+
+from moefp8 import QuantizedExperts, cli
+from moefp8.cli import serve
+
+openai = pytest.importorskip("openai")
+
+PROMPT = "w5 w6 w7"
+
+
+def parsed(*words):
+    return cli._parser().parse_args(map(str, words))
+
+
+def client_of(address):
+    return openai.OpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0, timeout=200)
+
+
+def post(url, body):
+    request = urllib.request.Request(url, body.encode(), {"Content-Type": "application/json"})
+    try:
+        with urllib.request.urlopen(request, timeout=200) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def test_it_has_generates_options_for_loading_and_listens_on_loopback():
+    answers = argparse.ArgumentParser()
+    cli._add_answer_options(answers, 1)
+    own = {*vars(answers.parse_args([])), "prompt", "raw", "system", "command"}
+    loading = {k: v for k, v in vars(parsed("generate", "M")).items() if k not in own}
+    address = {"command": "serve", "host": "127.0.0.1", "port": 8000}
+    assert vars(parsed("serve", "M")) == loading | address
+
+
+def test_the_model_is_loaded_with_them_and_ends_where_generates_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    ends = {"generation_config.json": {"eos_token_id": 9, "stop_strings": "w8"}}
+    folder = edit(with_template(tmp_path), ends | {"tokenizer_config.json": {"eos_token": "w4"}})
+    served = serve._Served(parsed("serve", folder, "--format", "nvfp4", "--device", "cpu"))
+    model = served.model()
+    assert {m.format.name for m in model.modules() if isinstance(m, QuantizedExperts)} == {"nvfp4"}
+    for settings in (model.generation_config, served.configs()[1]):
+        assert (settings.eos_token_id, settings.stop_strings) == ([9, 4], ["w8"])
+
+
+def test_what_it_must_refuse_it_does_before_loading(folder, tmp_path, capsys, monkeypatch):
+    def error(*words):
+        assert cli.main(["serve", *map(str, words)]) == 1
+        return capsys.readouterr().err
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in error(folder, "--port", taken.getsockname()[1])
+    assert "config.json" in error(tmp_path, "--port", 0)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "uvicorn")
+    assert "needs uvicorn: install the extra, moefp8[serve]" in error(folder, "--port", 0)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = with_template(tmp_path_factory.mktemp("served"), max_position_embeddings=10**6)
+    with started(folder, "--device", "cpu", "--dtype", "float32") as address:
+        yield folder, address()
+
+
+def ask(tiny, prompt=PROMPT, **options):
+    request = {"model": str(tiny[0]), "messages": [{"role": "user", "content": prompt}]}
+    request |= {"max_tokens": 4, "temperature": 0} | options
+    result = client_of(tiny[1]).chat.completions.create(**request)
+    return result if options.get("stream") else result.choices[0].message.content
+
+
+@pytest.mark.slow
+def test_eight_clients_at_once_each_get_generates_answer(tiny):
+    assert tiny[1].startswith("http://127.0.0.1:")
+    prompts = [f"w5 w{10 + i}" for i in range(8)]
+    with ThreadPoolExecutor(8) as clients:
+        got = list(clients.map(lambda prompt: ask(tiny, prompt), prompts))
+    assert got == [answer(tiny[0], prompt) for prompt in prompts] and len(set(got)) > 1
+
+
+@pytest.mark.slow
+def test_a_temperature_samples_and_a_seed_repeats_it(tiny):
+    first, again, other = (ask(tiny, temperature=1.5, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.slow
+def test_a_client_that_hangs_up_frees_the_model(tiny):
+    with ask(tiny, stream=True, max_tokens=10**6 - 10) as stream:  # which would take hours
+        assert any(chunk.choices[0].delta.content for chunk in stream)
+    start = time.monotonic()
+    assert ask(tiny) == answer(tiny[0], PROMPT) and time.monotonic() - start < 60
+
+
+@pytest.mark.slow
+def test_bad_requests_are_refused_and_leave_it_serving(tiny):
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    for options, message in [
+        ({"model": "another"}, "pinned to"),
+        ({"prompt": [picture]}, "takes text, got image_url"),
+        ({"messages": [{"content": PROMPT}]}, "needs a role"),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refusal:
+            ask(tiny, **options)
+        assert message in refusal.value.body["detail"]
+    with pytest.raises(openai.APIStatusError):
+        ask(tiny, max_tokens=-1)
+    assert post(f"{tiny[1]}/v1/chat/completions", "{")[0] == 422
+    assert '"error"' in post(f"{tiny[1]}/load_model", json.dumps({"model": "another"}))[1]
+    assert ask(tiny) == answer(tiny[0], PROMPT)
+
+
+@pytest.mark.slow
+def test_granite_answers_rightly_streamed_and_not(device):
+    name = granite_layer.whole_model()
+    question = "What is the capital of France? Answer in one sentence."
+    request = {"model": name, "messages": [{"role": "user", "content": question}], "temperature": 0}
+    with started(name, "--device", device) as address:
+        chats = client_of(address()).chat.completions
+        (whole,) = chats.create(**request, max_tokens=32).choices
+        chunks = chats.create(**request, max_tokens=32, stream=True)
+        pieces = [choice.delta.content or "" for chunk in chunks for choice in chunk.choices]
+    assert "Paris" in whole.message.content and whole.finish_reason == "stop"
+    assert "".join(pieces) == whole.message.content
