@@ -129,7 +129,6 @@ class _Leaf:
         for first in range(0, len(stacks[0]), step):
             slabs = [stack[first : first + step].to(own.device) for stack in stacks]
             self.layer.overwrite(leaf, first, self._rounded(slabs))
-        self.layer.review(leaf)
 
     def _rounded(self, slabs: list[Tensor]) -> Weight:
         packing, parts = self.form.packing(self.leaf), self.form.parts(self.leaf)

@@ -223,15 +223,10 @@ class QuantizedExperts(FP8Module):
 
     def settle(self) -> None:
         """Check the scales' values and lay the weights out. For code that assigns parameters."""
-        for leaf in WEIGHTS:
-            self.review(leaf)
-        self._lay_out()
-
-    def review(self, leaf: str) -> None:
-        """Raise or warn, if that weight has scales that the kernels do not take exactly."""
         if not self._originals and self._has_values():
-            index = WEIGHTS.index(leaf)
-            self.format.review(self.weights()[index], self._labels()[index])
+            for label, weight in zip(self._labels(), self.weights(), strict=True):
+                self.format.review(weight, label)
+        self._lay_out()
 
     def overwrite(self, leaf: str, first: int, weight: Weight) -> None:
         """Copy `weight`, in `format`, over that of the experts from `first` on. Nothing moves."""
@@ -240,12 +235,17 @@ class QuantizedExperts(FP8Module):
             for name, tensor in zip(new.format.names(leaf), new, strict=False):
                 own[name][first : first + len(tensor)].copy_(tensor)
 
+        which = WEIGHTS.index(leaf)
+        label, parts = self._labels()[which], (parts_of(self.activation), 1)[which]
         if self._originals:
             put(self._originals, weight)
-            index = WEIGHTS.index(leaf)
-            parts = (parts_of(self.activation), 1)[index]
-            weight = placing.in_fp8(weight, parts, self._labels()[index])
-        put(self._parameters, weight)
+            weight = placing.in_fp8(weight, parts, label)
+        else:
+            self.format.review(weight, label)
+        if self.cache is None:
+            put(self._parameters, weight)
+        else:
+            self.cache.write(which, first, weight)
 
     def _has_values(self) -> bool:
         return not any(getattr(self, name).is_meta for name in _names(self._held_format()))

@@ -122,6 +122,22 @@ def test_weights_that_are_held_twice_change_in_both_places(plain, monkeypatch):
     assert places(model) == before
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_offloaded_experts_change_in_host_memory_and_in_their_slots(format, device, monkeypatch):
+    for name in ("CPU_SLAB", "GPU_SLAB"):
+        monkeypatch.setattr(updating, name, 3 * 256 * 256)
+    old = tiny_model("gpt_oss", device, num_local_experts=16, **WIDTHS)
+    new, model = trained(old), swapped(old, format=format, batch_invariant=True)
+    size = sum(t.nbytes for name, t in model.named_parameters() if ".experts." in name)
+    moefp8.offload_experts(model, size * 3 // 4, host_memory=size * 7 // 8)
+    assert model.get_submodule(EXPERTS).cache.kept
+    model.generate(**prompts([2], device), max_new_tokens=4)  # which shuffles the slots
+    before = places(model)
+    moefp8.update_weights(model, new.state_dict())
+    assert_same_model(model, swapped(new, format=format, batch_invariant=True))
+    assert places(model) == before
+
+
 def check_steps_follow(old, monkeypatch, steps, **options):
     """A copy of any weight that a step kept would leave it with the old model's logits."""
     new, device = trained(old), old.device
