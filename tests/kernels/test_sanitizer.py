@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import FLOATS, Guarded, random_batch, random_experts, same_bits
+from helpers import FLOATS, Guarded, random_batch, random_experts, row_error, same_bits
 from launches import (
     check_layer,
     check_product,
@@ -14,9 +14,10 @@ from launches import (
     random_module,
     random_strips,
 )
+from torch import nn
 from variants import BANDED, GATHERING, LOOP, PLAIN, STRIPS, forced
 
-from moefp8 import FP8MoE, Router, quantize, reference
+from moefp8 import FP8MoE, Router, SharedExpert, quantize, reference
 from moefp8.kernels.tuning import heuristics
 
 pytestmark = pytest.mark.gpu
@@ -61,3 +62,17 @@ def test_the_kernels_around_them(dtype):
         x = random_batch(moe.experts, tokens, dtype=dtype)[0]
         assert same_bits(moe(x), moe.experts(x, *router(x)))
         assert same_bits(quantize(x).scale, reference.quantize(x)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_the_projections_and_routing_strips_of_a_whole_block(dtype):
+    hidden, inter = 704, 136
+    router = Router(torch.randn(6, hidden).to(dtype), 2)
+    shared = SharedExpert(*map(nn.Linear, (hidden, hidden, inter), (inter, inter, hidden)))
+    parts = router, random_experts(6, hidden, inter, "cuda"), shared
+    moe = FP8MoE(*parts, norm=nn.RMSNorm(hidden, eps=1e-6), residual=True).to("cuda", dtype)
+    for tokens in (1, 3, 7):
+        x = torch.randn(tokens, hidden, device="cuda").to(dtype)
+        y = moe.norm(x)
+        assert row_error(moe(x), x + moe.experts(y, *router(y)) + shared(y)) < 0.05
