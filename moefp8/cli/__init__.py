@@ -12,6 +12,7 @@ from pathlib import Path
 from moefp8 import __version__
 from moefp8.core.formats import FORMATS, PRECISIONS
 from moefp8.kernels.runtime import support
+from moefp8.offload.budget import size_of
 
 DTYPES = ("bfloat16", "float16", "float32")
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
@@ -52,6 +53,13 @@ def _text(text: str) -> str:
     except UnicodeEncodeError:  # Python keeps bytes that it cannot decode as surrogates
         raise argparse.ArgumentTypeError(f"must be {sys.getfilesystemencoding()} text") from None
     return text
+
+
+def _size(text: str) -> int:
+    try:
+        return size_of("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _number(kind: type, allowed: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
@@ -139,6 +147,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     for sub in (*answering, check):
         sub.add_argument("--device", help="such as cpu or cuda:1, or auto for all the GPUs")
+        about = "such as 40GB: what the experts may take of the GPU. Default: what is free"
+        sub.add_argument("--expert-memory", type=_size, metavar="SIZE", help=about)
         sub.add_argument(
             "--trust-remote-code", action="store_true", help="run the tokenizer's own code"
         )

@@ -1,6 +1,7 @@
 """What `generate`, `chat` and `serve` share: the model, and one answer from it."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from moefp8.cli import fitting
 from moefp8.cli.conversation import limits
 from moefp8.cli.conversation.memory import Memory
 from moefp8.cli.conversation.template import find_template
@@ -16,6 +18,7 @@ from moefp8.cli.placement import place
 from moefp8.cli.streaming import TimedStreamer
 from moefp8.hf import from_pretrained, optimize
 from moefp8.hf.source import Source
+from moefp8.layers.offloading import hit_counts
 
 # Settings that training or another program left in the files, and that a user cannot undo here.
 _UNSET = (
@@ -63,6 +66,7 @@ class Answerer:
         def done(ids: Tensor, scores: Any, **unused: Any) -> Tensor:
             return ids.new_full((1,), streamer.ended or bool(stopped and stopped())).bool()
 
+        before = hit_counts(self.model)
         output = self.model.generate(
             **inputs,
             **sampling(self.args),
@@ -78,7 +82,11 @@ class Answerer:
         if not streamer.ended and len(streamer.times) >= min(wanted, room):
             full = f"the end of the model's context of {self.context:,} tokens"
             cut = f"the answer was cut at {f'--max-new-tokens {wanted}' if wanted < room else full}"
-        return Answer(streamer.answer(), streamer.speed(), cut)
+        needed, hits = (
+            now - then for now, then in zip(hit_counts(self.model), before, strict=True)
+        )
+        rate = f", with a hit rate of {hits / needed:.0%}" if needed else ""
+        return Answer(streamer.answer(), streamer.speed() + rate, cut)
 
     def _room_after(self, tokens: Tensor) -> int:
         if not (length := tokens.numel()):
@@ -121,7 +129,10 @@ def source_of(args: argparse.Namespace) -> Source:
 
 
 def load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
-    device_map = place(args)
+    device = choose_device(args.device)
+    if offloaded := fitting.wanted(args, device):
+        print(f"moefp8: {offloaded.words}", file=sys.stderr)
+    device_map = device if offloaded else place(args)
     if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
     whole: Any = from_pretrained(
@@ -131,6 +142,7 @@ def load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
         revision=args.revision,
         device_map=device_map,
         dtype=args.dtype,
+        expert_memory=offloaded and offloaded.expert_memory,
     )
     model = getattr(whole, "thinker", whole)  # of a model that also speaks, the part that writes
     if GenerationMixin not in type(model).__mro__:

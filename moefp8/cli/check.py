@@ -19,13 +19,17 @@ def run(args: argparse.Namespace) -> int:
     for option, needed in (
         ("accuracy", "model"),
         ("tokens", "model"),
+        ("expert_memory", "model"),
         ("text", "accuracy"),
         ("against", "accuracy"),
     ):
         if getattr(args, option) and not getattr(args, needed):
-            raise ValueError(f"--{option} needs {'MODEL' if needed == 'model' else '--accuracy'}")
+            flag = option.replace("_", "-")
+            raise ValueError(f"--{flag} needs {'MODEL' if needed == 'model' else '--accuracy'}")
     if args.tokens and args.accuracy:
         print("moefp8: --tokens has no effect with --accuracy: it times nothing", file=sys.stderr)
+    if args.expert_memory and args.accuracy:
+        print("moefp8: --expert-memory has no effect with --accuracy", file=sys.stderr)
     device = choose_device(args.device)
     print(f"Device: {device}, with torch {torch.__version__}")
     print(f"Path:   {describe_path(device)}")

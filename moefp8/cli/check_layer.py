@@ -8,6 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from moefp8.cli import fitting
 from moefp8.cli.expecting import formats_of
 from moefp8.core import checks
 from moefp8.core.constants import SCALE_BLOCK
@@ -51,8 +52,13 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     kind += f", in {' and '.join(own.title for own in formats)}"
     print(
         f"Model:  {len(forms)} layers of {form.experts} experts, top-{top_k}, "
-        f"{form.hidden} -> {form.inter}, with {kind}\nSelf-test:"
+        f"{form.hidden} -> {form.inter}, with {kind}"
     )
+    try:
+        print(f"Memory: {fitting.fit(args, device).words}")
+    except ValueError as refusal:
+        print(f"Memory: the model does not fit: {refusal}")
+    print("Self-test:")
     hidden, inter = (WIDTH + size % SCALE_BLOCK for size in (form.hidden, form.inter))
     for own in formats:
         if not self_test(device, dtype, hidden, inter, form.activation, own, args.precision):

@@ -20,18 +20,18 @@ def place(args: argparse.Namespace) -> str | torch.device:
         return device_map
     gpu = choose_device(None)
     source = Source(args.model, {"revision": args.revision})
-    needed = weight_bytes(source, args.dtype, gpu, args.format, args.precision)
+    _, needed = blank_model(source, args.dtype, gpu, args.format, args.precision)
     return gpu if needed <= WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0] else device_map
 
 
-def weight_bytes(
+def blank_model(
     source: Source,
     dtype: str | None,
     device: torch.device,
     format: str | None = None,
     precision: str | None = None,
-) -> int:
-    """The loaded model's size, from its config.
+) -> tuple[torch.nn.Module, int]:
+    """The model on the meta device, and its size once it is loaded.
 
     It errs high: FP8 linear layers count as floats, and what may stay in float32 counts as that.
     """
@@ -45,7 +45,7 @@ def weight_bytes(
         if layer.why_widened(device):
             added += sum(getattr(layer, leaf).nbytes for leaf in WEIGHTS)
         model.set_submodule(name, layer)
-    return added + sum(
+    return model, added + sum(
         weight.numel() * torch.float32.itemsize if layout.stays_float32(key) else weight.nbytes
         for key, weight in model.to(floats).named_parameters()
     )

@@ -1,12 +1,16 @@
 """`offload_experts`, which moves a model's experts into host memory."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from moefp8.core import checks
-from moefp8.core.formats import BLOCK_FP8
+from moefp8.core.experts import parts_of
+from moefp8.core.formats import BLOCK_FP8, Weight
+from moefp8.layers import placing
+from moefp8.layers.base import frozen
 from moefp8.layers.quantized import QuantizedExperts
 from moefp8.offload import Cache, budget
 from moefp8.offload.budget import Need
@@ -38,7 +42,7 @@ def offload_experts(
         raise ValueError(f"the experts must be on one GPU or on the CPU, and are on {places}")
     (device,) = devices
     if host is None and device.type == "cpu":  # they make room as they move
-        host = budget.free_host_memory(sum(_need(layer, device).whole for layer in layers))
+        host = budget.free_host_memory(expert_bytes(model, device))
     offloader = Offloader(model, device, gpu, host)
     for name, ties in found.items():
         offloader.take(name, *ties)
@@ -78,6 +82,9 @@ class Offloader:
             checks.integer("the number of a layer's experts", layer.num_experts, 1, MOST_EXPERTS)
         needs = [_need(layer, device) for layer in layers.values()]
         host = budget.free_host_memory() if host is None else host
+        for layer in layers.values():
+            if layer.down_proj.is_meta and layer.why_widened(device):  # its originals come too
+                host -= sum(getattr(layer, name).nbytes for name in layer.exact)
         self.plan, self.device = budget.plan(needs, _top_k(model), gpu, host, argument), device
         moving = (name for name, layer in layers.items() if layer.num_experts > self.plan.slots)
         self.layouts = {name: _layout(layers[name], device) for name in moving}
@@ -85,16 +92,36 @@ class Offloader:
         self.group = Group(self.plan.staged, row)
 
     def take(self, name: str, layer: QuantizedExperts, *tied: QuantizedExperts) -> None:
-        """Offload the layer of this name. If it has no values yet, `overwrite` gives it them."""
+        """Offload the layer of this name, if the plan says so."""
+        if name in self.layouts:
+            self._fill(name, layer.as_record()[:2], layer, *tied)
+
+    def load(self, name: str, weights: Sequence[Weight], *layers: QuantizedExperts) -> None:
+        """The same for a placeholder, with its weights on the CPU."""
+        first, own = layers[0], layers[0].format
+        tensors = dict(zip(first.exact, (t for w in weights for t in own.tensors(w)), strict=True))
         if name not in self.layouts:
+            held = {key: frozen(tensor.to(self.device)) for key, tensor in tensors.items()}
+            for layer in layers:
+                layer._parameters.update(held)
             return
-        sizes = layer.num_experts, self.plan.slots, self.plan.kept
+        if reason := first.why_widened(self.device):
+            for label, weight in zip(first._labels(), weights, strict=True):
+                own.review(weight, label)
+            parts = parts_of(first.activation), 1
+            weights = placing.widened(type(first).__name__, reason, weights, parts, first._labels())
+            for layer in layers:
+                layer._originals = tensors
+        self._fill(name, weights, *layers)
+
+    def _fill(self, name: str, weights: Sequence[Weight], *layers: QuantizedExperts) -> None:
+        sizes = layers[0].num_experts, self.plan.slots, self.plan.kept
         index = list(self.layouts).index(name)
         cache = Cache(self.layouts[name], *sizes, self.group, index, self.device)
-        if not layer.down_proj.is_meta:
-            cache.write_all(layer.as_record()[:2])
-        for each in (layer, *tied):
-            each.use(cache)
+        cache.write_all(weights)
+        for layer in layers:
+            layer._parameters.update({key: layers[0]._parameters[key] for key in layer.exact})
+            layer.use(cache)
 
 
 def _layout(layer: QuantizedExperts, device: torch.device) -> Layout:
@@ -115,6 +142,12 @@ def _top_k(model: Any) -> int:
     said = [getattr(module, "top_k", None) for module in model.modules()]
     said.append(getattr(getattr(model, "config", None), "num_experts_per_tok", None))
     return max([count for count in said if type(count) is int] + [1])
+
+
+def expert_bytes(model: nn.Module, device: torch.device) -> int:
+    """What they take there if they are not offloaded."""
+    needs = (_need(ties[0], device) for ties in layers_of(model).values())
+    return sum(need.whole + need.vectors for need in needs)
 
 
 def hit_counts(model: nn.Module) -> tuple[int, int]:

@@ -151,7 +151,7 @@ class QuantizedExperts(FP8Module):
     def weights(self) -> list[Weight]:
         """Gate/up and down, in `format`."""
         own, names = self._stored(), map(self.format.names, WEIGHTS)
-        return [self.format.record(*(own[name][:].detach() for name in each)) for each in names]
+        return [self.format.record(*(own[name].detach() for name in each)) for each in names]
 
     def _stored(self) -> dict[str, Any]:
         """The format's own tensors of all experts, by name."""
@@ -164,7 +164,7 @@ class QuantizedExperts(FP8Module):
         self.cache, own = cache, self._parameters
         slots = cache.layout.tensors(cache.slots)
         for name, tensor in zip(_names(cache.layout.format), slots, strict=True):
-            if (held := own[name]) is None or held.is_meta:
+            if (held := own[name]) is None:
                 own[name] = frozen(tensor)
             else:
                 held.data = tensor
@@ -291,7 +291,7 @@ class QuantizedExperts(FP8Module):
         super()._save_to_state_dict(state, prefix, keep_vars)
         if self.cache and not self._originals:
             state.update({prefix + key: whole for key, whole in self._stored().items()})
-        elif self.format != BLOCK_FP8:
+        elif self.format != BLOCK_FP8 and self.down_proj is not None:  # it is, while loading
             for key in self.exact:
                 own = self._originals[key] if self._originals else state[prefix + key]
                 state[prefix + key] = own.contiguous()
@@ -312,7 +312,10 @@ class QuantizedExperts(FP8Module):
         """Into a copy of the whole layer on the CPU, which is then written back."""
         if self._originals:
             raise ValueError("load a state dict before offloading experts that are held in FP8")
-        whole, slots = self.weights(), dict(self._parameters)
+        whole = [
+            self.format.record(*(t[:] for t in self.format.tensors(w))) for w in self.weights()
+        ]
+        slots = dict(self._parameters)
         try:
             self.cache = None
             self._hold(whole)

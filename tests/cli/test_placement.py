@@ -26,6 +26,10 @@ def held(model):
     return sum(weight.nbytes for weight in model.parameters())
 
 
+def weight_bytes(*args):
+    return placement.blank_model(*args)[1]
+
+
 def mock_gpus(monkeypatch, count, free, default=GPU):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 80 << 30))
@@ -39,13 +43,13 @@ def mock_gpus(monkeypatch, count, free, default=GPU):
 def test_the_config_tells_the_size_of_the_loaded_model(tmp_path, family, tied, dtype):
     saved_model(tmp_path, family, tie_word_embeddings=tied)
     loaded = held(moefp8.from_pretrained(tmp_path, dtype=dtype))
-    assert 1 <= placement.weight_bytes(Source(tmp_path), dtype, CPU) / loaded <= 1.005
+    assert 1 <= weight_bytes(Source(tmp_path), dtype, CPU) / loaded <= 1.005
 
 
 def test_a_config_that_names_no_dtype_counts_as_float32(tmp_path):
     edit_config(saved_model(tmp_path, "mixtral"), dtype=None)
     loaded = held(moefp8.from_pretrained(tmp_path, dtype="float32"))
-    assert placement.weight_bytes(Source(tmp_path), None, CPU) == loaded
+    assert weight_bytes(Source(tmp_path), None, CPU) == loaded
 
 
 def test_mxfp4_counts_at_the_size_that_the_gpu_holds(monkeypatch, tmp_path):
@@ -54,14 +58,14 @@ def test_mxfp4_counts_at_the_size_that_the_gpu_holds(monkeypatch, tmp_path):
     model.save_pretrained(tmp_path)
     monkeypatch.setattr(kernels, "why_not", lambda device: None)
     monkeypatch.setattr(kernels, "expands", lambda device: True)
-    assert 1 <= placement.weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.005
+    assert 1 <= weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.005
 
     with pytest.warns(UserWarning, match="twice the memory"):
         for layer in (m for m in model.modules() if isinstance(m, moefp8.FP4Experts)):
             layer.activation = lambda gate_up: gate_up
             layer.settle()
     monkeypatch.setattr(kernels, "expands", lambda device: False)
-    assert 1 <= placement.weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.04
+    assert 1 <= weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.04
 
 
 @pytest.mark.parametrize(

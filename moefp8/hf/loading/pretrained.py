@@ -12,6 +12,7 @@ from moefp8.checkpoint.reader import DTYPES
 from moefp8.core.formats import BLOCK_FP8, format_named
 from moefp8.hf import compat
 from moefp8.hf.loading.adapter import Applier
+from moefp8.hf.loading.offloading import Offloading
 from moefp8.hf.loading.parallel import Ranks
 from moefp8.hf.loading.quantizer import FP8ExpertsConfig, check_wish
 from moefp8.hf.loading.supplier import Lazy, Supplier
@@ -35,6 +36,8 @@ def from_pretrained(
     *,
     batch_invariant: bool = False,
     expert_parallel: Any = False,
+    expert_memory: int | str | None = None,
+    host_memory: int | str | None = None,
     **options: Any,
 ) -> Any:
     """Load a model with its experts as they are quantised. Float ones become `format`.
@@ -43,11 +46,20 @@ def from_pretrained(
     `options` are those of transformers, such as `device_map`, `dtype` and `revision`.
     A PEFT adapter is loaded with its base model.
     With `expert_parallel`, True or a process group, each rank loads only its share of the experts.
+    `expert_memory` and `host_memory` give what `offload_experts` would, and load no more than that.
     """
     for option, reason in _REFUSED.items():
         if options.pop(option, None) not in (None, False):
             raise ValueError(f"moefp8.from_pretrained does not support {option}: {reason}")
     quantization = FP8ExpertsConfig(batch_invariant, precision, "fp8" if format is None else format)
+    offloading = None
+    if expert_memory is not None:
+        if expert_parallel:
+            raise ValueError("expert_memory is for one GPU, and cannot go with expert_parallel")
+        offloading = Offloading(expert_memory, host_memory, options.get("device_map"))
+        options["device_map"] = offloading.device
+    elif host_memory is not None:
+        raise ValueError("host_memory needs expert_memory")
     source = Source(name_or_folder, options)
     source.declared()
     dtypes = [options.pop(spelling, None) for spelling in ("dtype", "torch_dtype")]
@@ -66,11 +78,11 @@ def from_pretrained(
     if options.get("generation_config") is None and layout.skeleton.can_generate():
         settings = getattr(kind, "generation_config_class", GenerationConfig)
         options["generation_config"] = source.generation_config(settings)
-    vars(quantization)["supplier"] = supplier  # the quantiser takes it out again
+    vars(quantization).update(supplier=supplier, offloading=offloading)  # the quantiser takes them
     result = kind.from_pretrained(
         None,
         config=opened.config,
-        state_dict=supplier.state(),
+        state_dict=supplier.state(with_experts=not offloading),
         quantization_config=quantization,
         dtype=_dtype(opened, *dtypes, config.dtype),
         **options,

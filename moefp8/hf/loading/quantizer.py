@@ -73,6 +73,7 @@ class FP8ExpertsQuantizer(HfQuantizer):
     def __init__(self, quantization_config: QuantizationConfigMixin, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         self.supplier = vars(quantization_config).pop("supplier", None)
+        self.offloading = vars(quantization_config).pop("offloading", None)
         self.forms: dict[str, ExpertsForm] = {}
         self.operation: Any = None
         self.is_planning = False
@@ -112,6 +113,8 @@ class FP8ExpertsQuantizer(HfQuantizer):
                 on_load.lend_floats(layer, original, form)
             form.install(model, name, layer)
         compat.mend_float32_norms(model)
+        if self.offloading:
+            self.offloading.before_loading(model, supplier)
         for follower, source in tied.items():
             ties.declare(model, follower, source)
         for name in supplier.linears if supplier else ():
@@ -146,6 +149,8 @@ class FP8ExpertsQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         for fault in self.operation.faults if self.operation else ():
             raise ValueError(fault)
+        if self.offloading:
+            self.offloading.after_loading(self.supplier)
         for name, form in self.forms.items():
             held = dict(model.get_submodule(name).named_parameters())
             for own, (leaf, *_) in form.tensors.items():
@@ -155,7 +160,7 @@ class FP8ExpertsQuantizer(HfQuantizer):
             for parameter in layer.parameters(recurse=False):
                 parameter.requires_grad_(False)
             layer.settle()
-        self.supplier, self.operation, self.forms = None, None, {}
+        self.supplier, self.offloading, self.operation, self.forms = None, None, None, {}
         compat.allow_casts(model)  # our modules keep their weights out of a cast
         install_save(model)
         guard_biases(model)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from moefp8.checkpoint.stored import Weights
-from moefp8.checkpoint.weights import Stack
+from moefp8.checkpoint.weights import Stack, stack_experts
 from moefp8.core.formats import BLOCK_FP8, Format, Weight
 from moefp8.hf import compat
+from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import Leaf, Reading
 
 
@@ -49,7 +50,7 @@ class Supplier:
         self.is_quantized = any(name in weights.quantized for name in held)
         self.formats = reading.formats(weights, floats)
 
-    def state(self) -> dict[str, Lazy]:
+    def state(self, with_experts: bool = True) -> dict[str, Lazy]:
         """Quantised weights have their final names. The others keep theirs, for transformers."""
         state, linears = {}, set(self.linears.values())
         for name in self.reading.others:
@@ -57,12 +58,25 @@ class Supplier:
                 state[name] = Lazy(functools.partial(self.weights.floats, name))
         for module, name in self.linears.items():
             state |= _together(f"{module}.weight", BLOCK_FP8, functools.partial(self._linear, name))
-        for leaf in self.reading.stacks:
+        for leaf in self.reading.stacks if with_experts else ():
             make = functools.partial(self._experts, leaf)
             state |= _together(".".join(leaf), self.formats[leaf[0]], make)
         for leaf in self.reading.small:
             state[".".join(leaf)] = Lazy(functools.partial(self._small, leaf))
         return state
+
+    def on_host(self, module: str) -> list[Weight]:
+        """Its gate/up and down. Just one matrix at a time is on the device, to be converted."""
+        form, own, weights = self.forms[module], self.formats[module], []
+        for leaf in WEIGHTS:
+            stacks, parts = self.reading.stacks[module, leaf], form.parts(leaf)
+            matrices = self.weights.matrices(stacks, parts, own, self._device((module, leaf)))
+            weights.append(stack_experts(matrices, form.experts, parts, "cpu"))
+        return weights
+
+    def _device(self, leaf: Leaf) -> torch.device:
+        found = compat.get_device(self.device_map, ".".join(leaf), valid_torch_device=True)
+        return torch.device(found)
 
     def _linear(self, name: str) -> Weight:
         return self.weights.stacked([Stack(name)], 1, BLOCK_FP8).at(0)
@@ -77,8 +91,7 @@ class Supplier:
                 )
                 for stack in stacks
             ]
-        device = compat.get_device(self.device_map, ".".join(leaf), valid_torch_device=True)
-        return self.weights.stacked(stacks, parts, self.formats[leaf[0]], torch.device(device))
+        return self.weights.stacked(stacks, parts, self.formats[leaf[0]], self._device(leaf))
 
     def _small(self, leaf: Leaf) -> Tensor:
         tensor = self.reading.in_layer_order(leaf, self.weights.floats(self.reading.small[leaf]))

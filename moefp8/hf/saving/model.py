@@ -33,6 +33,7 @@ from moefp8.hf.source.architecture import (
     skeleton_of,
 )
 from moefp8.hf.source.files import GENERATION_CONFIG
+from moefp8.offload.spread import Spread
 
 _NO_EFFECT = ("safe_serialization", "save_function", "save_peft_format", "save_original_format")
 _HUB = ("repo_id", "token", "private", "commit_message", "create_pr")
@@ -219,7 +220,8 @@ def _stored(
 
 def _shared(state: State, follower: str, first: str) -> bool:
     keys = [(f"{follower}.{leaf}", f"{first}.{leaf}") for leaf in WEIGHTS]
-    return all(state[a].data_ptr() == state[b].data_ptr() for a, b in keys)
+    pairs = [(state[a], state[b]) for a, b in keys]
+    return all(a is b if isinstance(a, Spread) else a.data_ptr() == b.data_ptr() for a, b in pairs)
 
 
 def _entries(output: Output, state: State, floats: State) -> list[Entry]:
