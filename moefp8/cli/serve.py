@@ -53,7 +53,10 @@ class _Served:
 
     def configs(self) -> tuple[PreTrainedConfig, GenerationConfig]:
         source = answering.source_of(self.args)
-        return source.config()[0], _for_requests(source.generation_config(), self._ends())
+        config = source.config()[0]
+        # The server refuses a prompt by this alone, and knows nothing of YaRN.
+        config.get_text_config().max_position_embeddings = limits.context_length(config)
+        return config, _for_requests(source.generation_config(), self._ends())
 
     def model(self) -> Any:
         model = answering.load_model(self.args, ends := self._ends())

@@ -60,6 +60,12 @@ def test_the_model_is_loaded_with_them_and_ends_where_generates_does(tmp_path, m
         assert (settings.eos_token_id, settings.stop_strings) == ([9, 4], ["w8"])
 
 
+def test_the_server_is_told_the_context_that_yarn_gives(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
+    served = serve._Served(parsed("serve", with_template(tmp_path, rope_parameters=rope)))
+    assert served.configs()[0].max_position_embeddings == 4 * 40
+
+
 def test_what_it_must_refuse_it_does_before_loading(folder, tmp_path, capsys, monkeypatch):
     def error(*words):
         assert cli.main(["serve", *map(str, words)]) == 1
