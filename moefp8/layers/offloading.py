@@ -42,7 +42,7 @@ def offload_experts(
         raise ValueError(f"the experts must be on one GPU or on the CPU, and are on {places}")
     (device,) = devices
     if host is None and device.type == "cpu":  # they make room as they move
-        host = budget.free_host_memory(expert_bytes(model, device))
+        host = budget.free_host_memory(expert_bytes(model, device) - gpu)
     offloader = Offloader(model, device, gpu, host)
     for name, ties in found.items():
         offloader.take(name, *ties)

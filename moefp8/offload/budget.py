@@ -46,15 +46,13 @@ def size_of(name: str, value: int | str) -> int:
     if not found:
         raise ValueError(f'{name} must be a size like "40GB", "512MiB" or 1000000, got {value!r}')
     number, unit, binary = found.groups()
-    return int(float(number) * (1024 if binary else 1000) ** _UNITS[(unit or "").lower()])
+    return round(float(number) * (1024 if binary else 1000) ** _UNITS[(unit or "").lower()])
 
 
 def spelt(size: int) -> str:
     """Rounded up, so that a size that is said to be needed is enough."""
-    unit, name = next(
-        pair
-        for pair in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
-        if size >= pair[0] or pair[1] == "kB"
+    unit, name = (
+        (10**9, "GB") if size >= 10**9 else (10**6, "MB") if size >= 10**6 else (1000, "kB")
     )
     return f"{ceil_div(100 * size, unit) / 100:g} {name}"
 
@@ -89,7 +87,7 @@ def plan(needs: Sequence[Need], top_k: int, gpu: int, host: int, name: str) -> P
     if gpu < (least := min(taken(most), max(token, taken(1) + row))):
         raise ValueError(
             f"{name} must hold the experts that one token uses, which is {spelt(least)} "
-            f"({least} bytes), got {spelt(gpu)}"
+            f"({least} bytes), got {gpu} bytes"
         )
     # Streaming gets up to half of what one token's experts leave, and then whatever fills no slot.
     staged = max(1, min(BUFFERS * ceil_div(most, STAGED), (gpu - taken(top_k)) // row // 2))

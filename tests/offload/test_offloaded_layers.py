@@ -197,8 +197,8 @@ def test_what_cannot_work_is_refused_and_changes_nothing():
 
 
 def test_sizes():
-    given = 7, "7", "40GB", "40 gb", "1.5GiB", "512MiB"
-    sizes = [7, 7, 40 * 10**9, 40 * 10**9, 3 * 2**29, 2**29]
+    given = 7, "7", "40GB", "40 gb", "1.5GiB", "512MiB", "4.1MB"
+    sizes = [7, 7, 40 * 10**9, 40 * 10**9, 3 * 2**29, 2**29, 4_100_000]
     assert [size_of("it", size) for size in given] == sizes
     for wrong in (-1, "", "0.5", "40G", "50%", "1,5GB"):
         with pytest.raises(ValueError, match="it must be a size"):

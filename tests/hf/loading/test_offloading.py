@@ -29,7 +29,7 @@ def expert_bytes(model):
 
 
 @pytest.mark.filterwarnings("error:moefp8")
-@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_graphs_and_fused_blocks_give_the_same_logits(family, device, monkeypatch):
     launches = (as_on_a_gpu if device == "cpu" else count_launches)(monkeypatch)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
