@@ -21,8 +21,9 @@ OLDEST_DSL := 4.8.0
 OLDEST_FFI := 0.1.11
 OLDEST_DSL_DIR := .venv/dsl-$(OLDEST_DSL)
 
-VLLM := 0.35.0
-VLLM_DIR := .venv/vllm-$(VLLM)
+# Every release that the back end is made for. The benchmark takes the first.
+VLLM_DIRS := .venv/vllm-0.35.0 .venv/vllm-0.36.0
+VLLM_DIR := $(firstword $(VLLM_DIRS))
 
 ARCH ?= sm_90a
 BUNDLE := dist/moefp8-$(ARCH).tar.gz
@@ -101,10 +102,10 @@ test-oldest-dsl: $(OLDEST_DSL_DIR)/.ready
 		tests/kernels/device/test_blackwell_compile.py::test_an_unbounded_wait_is_noticed \
 		-k 'not test_the_portable_kernel_compiles_cleanly and not eight_processes'
 
-# vLLM pins its own torch and takes gigabytes, so it has its own environment, and no place in CI.
-test-vllm: $(VLLM_DIR)/.ready
-	$(VLLM_DIR)/bin/python -c "import vllm"
-	$(VLLM_DIR)/bin/pytest tests/serving
+# vLLM pins its own torch and takes gigabytes, so each has its own environment, and no place in CI.
+test-vllm: $(VLLM_DIRS:%=%/.ready)
+	set -e; for dir in $(VLLM_DIRS); do \
+		$$dir/bin/python -c "import vllm"; $$dir/bin/python -m pytest tests/serving; done
 
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('moefp8 needs Python 3.11+')"
@@ -129,7 +130,7 @@ $(OLDEST_DSL_DIR)/.ready: | $(READY)
 		'nvidia-cutlass-dsl[cu13]==$(OLDEST_DSL)' 'apache-tvm-ffi==$(OLDEST_FFI)'
 	touch $@
 
-$(VLLM_DIR)/.ready: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m venv $(VLLM_DIR)
-	$(VLLM_DIR)/bin/python -m pip install --disable-pip-version-check 'vllm==$(VLLM)' pytest -e .
+.venv/vllm-%/.ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check 'vllm==$*' pytest -e .
 	touch $@

@@ -3,13 +3,18 @@
 import functools
 import math
 
-from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, MoEActivation
-
 from moefp8.core.activation import Activation
+from moefp8.serving.compat import ApplyMoEActivationConfig, MoEActivation
 
 _GATED = ("silu", "gelu", "gelu_tanh")
 _UNGATED = {f"{function}_no_mul": function for function in (*_GATED, "relu2")}
 _STEP_LIMIT = 7.0  # what vLLM takes if the model gives none
+_GPT_OSS = Activation(limit=7.0, alpha=1.702, up_offset=1.0)
+
+
+def alternates(kind: MoEActivation) -> bool:
+    """Whether gate and up rows alternate in vLLM's weights. `translate` takes them to be apart."""
+    return kind.value == "swigluoai"
 
 
 @functools.cache
@@ -18,11 +23,9 @@ def translate(kind: MoEActivation, config: ApplyMoEActivationConfig) -> Activati
     name, limit = kind.value, _positive(config.clamp_limit)
     if name == "swigluoai_uninterleave":
         return Activation(limit=limit, alpha=config.alpha, up_offset=config.beta)
-    if name == "swigluoai":
-        raise ValueError(
-            "swigluoai interleaves gate and up rows, so that they share scale blocks, and moefp8 "
-            "needs them apart"
-        )
+    numbers = limit, config.alpha, config.beta
+    if alternates(kind) and numbers in ((None, 1, 0), (7, 1.702, 1)):
+        return _GPT_OSS
     # vLLM's back ends disagree on whether these count, so there is no one right answer.
     if (config.alpha, config.beta) != (1, 0) or (limit and name not in ("silu", "swiglustep")):
         raise ValueError(f"{name} comes with numbers that have no agreed meaning for it: {config}")

@@ -4,42 +4,42 @@ They hold no weights. Each call reads vLLM's tensors as they are then, so its re
 and rebalancing of experts need nothing from us.
 """
 
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
-import vllm
-import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from torch import Tensor
-from vllm import envs
-from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
-    TopKWeightAndReduceDelegate,
-    TopKWeightAndReduceNoOP,
-)
 
 from moefp8 import kernels, ops
 from moefp8.core import checks
-from moefp8.core.constants import SCALE_BLOCK, ceil_div
+from moefp8.core.constants import ceil_div
 from moefp8.core.experts import Experts, parts_of
+from moefp8.core.formats import Format
 from moefp8.core.formats.fp8 import checked_fp8
 from moefp8.kernels.config.spec import Loop, Spec
 from moefp8.kernels.runtime import support
-from moefp8.serving import NAME, limits
+from moefp8.serving import NAME, compat, limits
 from moefp8.serving.activations import translate
+from moefp8.serving.compat import MoEActivation, mk
 
-KNOWN_VLLM = "0.35"
-Format: TypeAlias = mk.FusedMoEActivationFormat
-logger = init_logger(f"vllm.{NAME}")
+Tokens: TypeAlias = mk.FusedMoEActivationFormat
+
+
+class Served(NamedTuple):
+    """What vLLM's record of a layer's quantisation has no place for. We add it as `served`."""
+
+    format: Format
+    precision: str
+    w1_more: tuple[Tensor, ...] = ()  # the tensors after the codes and the scales
+    w2_more: tuple[Tensor, ...] = ()
 
 
 class _EitherFormat:
     @staticmethod
-    def is_superset(other: Format) -> bool:
-        return other.is_batched or Format.PaddedStandard.is_superset(other)
+    def is_superset(other: Tokens) -> bool:
+        return other.is_batched or Tokens.PaddedStandard.is_superset(other)
 
 
-class Moefp8Experts(mk.FusedMoEExpertsModular):
+class Moefp8Experts(compat.ModularExperts):
     """vLLM takes one class for a name, and asks it for one format of tokens.
 
     So this one admits to both, and building it gives the subclass for the format that is in use.
@@ -52,29 +52,6 @@ class Moefp8Experts(mk.FusedMoEExpertsModular):
     @staticmethod
     def activation_format() -> Any:
         return _EitherFormat
-
-    @staticmethod
-    def is_supported_config(
-        cls: type, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Format
-    ) -> tuple[bool, str | None]:
-        if reason := limits.why_not(moe_config, weight_key, activation_key):
-            return False, reason
-        if not vllm.__version__.startswith(f"{KNOWN_VLLM}."):
-            logger.warning_once("%s has been tested only with vLLM %s", NAME, KNOWN_VLLM)
-        # The rest, such as LoRA, is refused by default.
-        return mk.FusedMoEExperts.is_supported_config(
-            cls, moe_config, weight_key, activation_key, activation_format
-        )
-
-    @staticmethod
-    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        """vLLM pads a tensor-parallel shard to whole blocks if this declines finer ones."""
-        return (weight_key, activation_key) == limits.SCHEME
-
-    # `limits` has judged these, with better reasons than a yes or no can carry.
-    _supports_current_device = _supports_no_act_and_mul = staticmethod(lambda: True)
-    _supports_activation = _supports_parallel_config = staticmethod(lambda setting: True)
-    _supports_batch_invariance = staticmethod(lambda: True)
 
     @property
     def post_gemm2_hook(self) -> None:
@@ -98,33 +75,33 @@ class Moefp8Experts(mk.FusedMoEExpertsModular):
 
     def _record(self, w1: Tensor, w2: Tensor, activation: MoEActivation) -> Experts:
         function = translate(activation, self.activation_config)
-        down = checked_fp8("w2", (w2, self.w2_scale), ("E", "H", "I"), weight=True)
-        experts, hidden, inter = w2.shape
+        own, precision, w1_more, w2_more = self.quant_config.served
+        gate_up = own.record(w1, self.w1_scale, *w1_more)
+        down = own.record(w2, self.w2_scale, *w2_more)
+        experts, hidden, inter = own.checked("w2", down, ("E", "H", "I"))
         rows = parts_of(function) * inter
-        shape = experts, rows, hidden
-        gate_up = checked_fp8("w1", (w1, self.w1_scale), shape, weight=True, device=w2.device)
-        if function.gated and inter % SCALE_BLOCK:
-            raise ValueError(f"{NAME} needs gate and up in whole blocks, got {inter} channels")
+        own.checked("w1", gate_up, (experts, rows, hidden), w2.device, parts_of(function))
         biases = self.w1_bias, self.w2_bias
         for name, bias, width in zip(("w1_bias", "w2_bias"), biases, (rows, hidden), strict=True):
             if bias is not None:
                 checks.tensor(name, bias, checks.FLOATS, (experts, width), w2.device)
-        return Experts(gate_up, down, function, *biases, batch_invariant=envs.VLLM_BATCH_INVARIANT)
+        invariant = compat.envs.VLLM_BATCH_INVARIANT
+        return Experts(gate_up, down, function, *biases, invariant, precision=precision)
 
 
 class Moefp8StandardExperts(Moefp8Experts):
     """Rows [T, H] and their routing: the whole fused layer, weighted sum included."""
 
     @staticmethod
-    def activation_format() -> Format:
-        return Format.PaddedStandard  # a row whose ids are all -1 may hold anything
+    def activation_format() -> Tokens:
+        return Tokens.PaddedStandard  # a row whose ids are all -1 may hold anything
 
     @property
     def expects_unquantized_inputs(self) -> bool:
         return True  # the kernel that sorts also quantises
 
     def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
-        return TopKWeightAndReduceNoOP()
+        return compat.TopKWeightAndReduceNoOP()
 
     def workspace_shapes(self, M: int, N: int, K: int, *args: Any, **options: Any) -> tuple:
         return (0,), (0,), (M, K)
@@ -150,6 +127,9 @@ class Moefp8StandardExperts(Moefp8Experts):
         expert_tokens_meta: mk.ExpertTokensMetadata | None,
         apply_router_weight_on_input: bool,
     ) -> None:
+        if self.moe_config.tp_shard_with_padding and not limits.real_channels(self.moe_config):
+            output.zero_()  # its weights are all padding, which a reload may leave unwritten
+            return
         experts, ids, gates = self._record(w1, w2, activation), topk_ids, topk_weights
         checks.routed_tokens(hidden_states, ids, gates, w2.shape[1], w2.device)
         checks.output("output", output, hidden_states.shape, w2.device)
@@ -161,14 +141,17 @@ class Moefp8StandardExperts(Moefp8Experts):
 
 
 class Moefp8BatchedExperts(Moefp8Experts):
-    """FP8 rows [E, capacity, H] and a count for each expert, as DeepEP's low-latency mode gives."""
+    """Rows [E, capacity, H] and a count for each expert, as DeepEP's low-latency mode gives.
+
+    They come in FP8 where there are masked kernels. Otherwise each is a token with one expert.
+    """
 
     @staticmethod
-    def activation_format() -> Format:
-        return Format.BatchedExperts
+    def activation_format() -> Tokens:
+        return Tokens.BatchedExperts
 
     def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
-        return TopKWeightAndReduceDelegate()  # on the way back to each token's rank
+        return compat.TopKWeightAndReduceDelegate()  # on the way back to each token's rank
 
     def workspace_shapes(
         self,
@@ -184,7 +167,9 @@ class Moefp8BatchedExperts(Moefp8Experts):
         return (0,), (0,), (local_num_experts, M, K)
 
     def _specs(self, experts: Experts, loop: Loop) -> list[Spec]:
-        return kernels.masked_specs(experts, self.moe_config.in_dtype, loop)
+        expands = limits.expands(experts.format, experts.precision)
+        specs = kernels.layer_specs if expands else kernels.masked_specs
+        return specs(experts, self.moe_config.in_dtype, loop)
 
     def apply(
         self,
@@ -205,11 +190,24 @@ class Moefp8BatchedExperts(Moefp8Experts):
         apply_router_weight_on_input: bool,
     ) -> None:
         experts, (local, hidden, _) = self._record(w1, w2, activation), w2.shape
-        rows, shape = (hidden_states, a1q_scale), (local, "capacity", hidden)
-        x = checked_fp8("hidden_states", rows, shape, weight=False, device=w2.device)
         counts = expert_tokens_meta.expert_num_tokens[:local]  # some senders append zeros
         checks.tensor("expert_num_tokens", counts, (torch.int32,), (local,), w2.device)
         checks.output("output", output, hidden_states.shape, w2.device)
+        shape = local, "capacity", hidden
+        if limits.expands(experts.format, experts.precision):
+            checks.tensor("hidden_states", hidden_states, checks.FLOATS, shape, w2.device)
+            _as_tokens(hidden_states, counts, experts, output)
+            return
+        rows = hidden_states, a1q_scale
+        x = checked_fp8("hidden_states", rows, shape, weight=False, device=w2.device)
         # A hint for speed, which takes the other ranks to have as many tokens as this one.
         expected_rows = ceil_div(topk_ids.numel() * self.num_dispatchers, global_num_experts)
         ops.masked_experts(x, counts, experts, output, expected_rows)
+
+
+def _as_tokens(x: Tensor, counts: Tensor, experts: Experts, out: Tensor) -> None:
+    local, capacity, hidden = x.shape
+    owners, rows = (torch.arange(n, dtype=torch.int32, device=x.device) for n in (local, capacity))
+    ids = torch.where(rows < counts[:, None], owners[:, None], -1).view(-1, 1)
+    gates = torch.ones_like(ids, dtype=torch.float32)
+    ops.experts(x.reshape(-1, hidden), ids, gates, experts, out.view(-1, hidden))

@@ -1,20 +1,15 @@
-"""What the back end refuses when vLLM starts, and why."""
+"""Which layers the back end leaves to vLLM, and why."""
 
 import torch
-from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
-from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG, FusedMoEConfig
-from vllm.model_executor.layers.quantization.utils.quant_utils import (
-    QuantKey,
-    kFp8Dynamic128Sym,
-    kFp8Static128BlockSym,
-)
 
 from moefp8 import kernels
+from moefp8.core.constants import round_up
+from moefp8.core.formats import BLOCK_FP8, Format
 from moefp8.kernels.config.spec import MAX_EXPERTS
-from moefp8.serving import NAME
+from moefp8.serving import compat
 from moefp8.serving.activations import translate
+from moefp8.serving.compat import FusedMoEConfig
 
-SCHEME = kFp8Static128BlockSym, kFp8Dynamic128Sym
 # Those that deliver plain rows with global ids, or the batched format.
 ALL_TO_ALL = (
     "allgather_reducescatter",
@@ -26,30 +21,59 @@ ALL_TO_ALL = (
 )
 
 
-def why_not(
-    config: FusedMoEConfig, weights: QuantKey | None, activations: QuantKey | None
-) -> str | None:
-    """The end of vLLM's sentence "... does not support the deployment configuration since"."""
-    if config.moe_backend != NAME:
-        return f"it runs only when named, with --moe-backend {NAME}"
+class Declined(ValueError):
+    """A layer is not for us. The message ends the sentence "It stays with vLLM, since"."""
+
+
+def expands(own: Format, precision: str) -> bool:
+    return (own, precision) != (BLOCK_FP8, "fp8")
+
+
+def check(config: FusedMoEConfig, own: Format, precision: str) -> None:
     device = torch.device(config.device)
     # On vLLM's CPU platform the PyTorch twins run. On a GPU they would be slower than its own code.
-    if device.type != "cpu" and (reason := kernels.why_not(device)):
-        return reason
-    if (weights, activations) != SCHEME:
-        return (
-            "it needs FP8 weights in blocks of 128 x 128, with dynamic activation scales, and got "
-            f"{weights} with {activations} for experts of {config.intermediate_size_per_partition}"
-            " channels. For a BF16 model, add --quantization fp8_per_block"
-        )
+    if device.type != "cpu":
+        if reason := kernels.why_not(device):
+            raise Declined(reason)
+        if expands(own, precision) and not kernels.expands(device):
+            raise Declined(f"{own.title} weights at precision {precision} need Hopper's main loop")
     if config.num_local_experts > MAX_EXPERTS:
-        return f"it takes at most {MAX_EXPERTS} experts on a GPU, got {config.num_local_experts}"
+        raise Declined(
+            f"the kernels take at most {MAX_EXPERTS} experts, got {config.num_local_experts}"
+        )
+    if config.is_lora_enabled:
+        raise Declined("the kernels take no LoRA")
     parallel = config.moe_parallel_config
     if parallel.use_all2all_kernels and parallel.all2all_backend not in ALL_TO_ALL:
-        return f"--all2all-backend must be one of {ALL_TO_ALL}, got {parallel.all2all_backend}"
-    numbers = ApplyMoEActivationConfig.from_configs(config, FUSED_MOE_UNQUANTIZED_CONFIG)
+        raise Declined(
+            f"--all2all-backend must be one of {ALL_TO_ALL}, got {parallel.all2all_backend}"
+        )
     try:
-        translate(config.activation, numbers)
+        translate(config.activation, compat.activation_numbers(config))
     except ValueError as error:
-        return str(error)
-    return None
+        raise Declined(str(error)) from None
+
+
+def pad_shard(config: FusedMoEConfig, multiple: int, group: int, biased: bool) -> None:
+    """Widen each rank's channels to this multiple, so that no `group` under a scale is cut.
+
+    vLLM's loader then gives the first ranks more channels, and the last ones zeros.
+    """
+    width, ranks = config.intermediate_size_per_partition, config.tp_size
+    if not width % multiple:
+        return
+    if ranks > 1:
+        if biased or config.intermediate_size % group:
+            obstacle = "biases" if biased else f"experts of {config.intermediate_size} channels"
+            raise Declined(
+                f"a shard of {width} channels is no multiple of {multiple}, and vLLM cannot pad "
+                f"{obstacle}. Add --enable-expert-parallel, or lower --tensor-parallel-size"
+            )
+        config.tp_shard_with_padding = True
+    config.intermediate_size_per_partition = round_up(width, multiple)
+
+
+def real_channels(config: FusedMoEConfig) -> int:
+    """This rank's, after `pad_shard` has moved channels between ranks."""
+    width = config.intermediate_size_per_partition
+    return max(0, min(width, config.intermediate_size - config.tp_rank * width))

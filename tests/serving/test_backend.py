@@ -11,21 +11,28 @@ import torch
 import torch.nn.functional as F
 
 pytest.importorskip("vllm", reason="vLLM is not installed: see `make test-vllm`")
+from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.oracle import base as oracle
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.platforms import current_platform
+from vllm.v1.worker import ubatch_utils
 from vllm_layers import (
+    BOUNDS,
+    DEVICE,
     assert_rows_close,
     block_fp8,
     build,
+    clamped,
     compressed_tensors,
     engine,
+    experts_of,
     in_float32,
     on_load,
     parallel,
     random_tokens,
     random_weights,
+    record_of,
     row_errors,
     run,
     swiglu,
@@ -33,15 +40,11 @@ from vllm_layers import (
 
 from moefp8 import Activation, FP8Experts, kernels, ops
 from moefp8.core import graphs
-from moefp8.kernels.runtime import cache
+from moefp8.kernels.runtime import cache, launch
+from moefp8.serving.compat import BLOCK_SCHEME
 from moefp8.serving.experts import Moefp8BatchedExperts, Moefp8StandardExperts
-from moefp8.serving.limits import SCHEME
 
 both_formats = pytest.mark.parametrize("batched", [False, True], ids=["standard", "batched"])
-
-
-def clamped(gate, up):
-    return swiglu(gate.clamp(max=1), up.clamp(-1, 1))
 
 
 def minimax(gate, up):
@@ -66,10 +69,6 @@ ACTIVATIONS = {
         lambda gate, up: gate.tanh() * gate.sigmoid() * 2 * (up / 2).tanh(),
     ),
 }
-
-
-def experts_of(layer):
-    return layer.quant_method.moe_kernel.fused_experts
 
 
 @both_formats
@@ -160,10 +159,7 @@ def test_nothing_is_copied():
 def test_precompile_covers_a_shard_that_vllm_has_padded(loop, batched):
     weights, place = random_weights(inter=320), parallel("channels", 1, 2)
     layer = build(weights, place=place, quantization=on_load, batched=batched, swiglu_limit=1.0)
-    experts = experts_of(layer)
-    needed = experts._specs(
-        experts._record(layer.w13_weight, layer.w2_weight, layer.activation), loop
-    )
+    needed = experts_of(layer)._specs(record_of(layer), loop)
     matrices = torch.empty(8, 640, 256, device="meta"), torch.empty(8, 256, 320, device="meta")
     whole = FP8Experts.from_float(*matrices, activation=Activation(limit=1.0)).as_record()
     assert needed and {*needed} <= {*kernels.served_specs(whole, torch.bfloat16, loop)}
@@ -189,29 +185,63 @@ def test_a_graph_needs_no_kernel_that_start_up_did_not_load(name):
     assert cache.load.cache_info().currsize == loaded
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"activation": "swigluoai"}, "interleaves gate and up"),
-        ({"activation": "relu2"}, "does not know the activation relu2"),
-        ({"activation": "gelu", "swiglu_limit": 7.0}, "no agreed meaning"),
-        ({"swiglu_alpha": 1.702}, "no agreed meaning"),
-        ({"quantization": lambda: Fp8Config(True)}, "blocks of 128 x 128"),
-        ({"quantization": lambda: block_fp8(64)}, "blocks of 128 x 128"),
-        ({"quantization": lambda: None}, "not supported for unquantized"),
-        ({"place": parallel("experts", 0, 2, "moonep")}, "--all2all-backend must be"),
-    ],
-)
-def test_what_we_cannot_compute_is_refused_with_the_reason(options, reason):
-    with pytest.raises(ValueError, match=f"moefp8.*{reason}"):
-        build(random_weights(), **options)
+@both_formats
+def test_activations_can_stay_in_bf16(batched):
+    weights = random_weights(biased=True)
+    layer = build(weights, batched=batched, precision="bf16", swiglu_limit=1.0)
+    for tokens in (1, 37):
+        batch = random_tokens(weights, tokens)
+        assert_rows_close(run(layer, *batch), in_float32(weights, *batch, clamped), BOUNDS["bf16"])
 
 
-def test_lora_is_refused():
-    config, cls = build(random_weights()).moe_config, Moefp8StandardExperts
-    config.is_lora_enabled = True
-    supported, reason = cls.is_supported_config(cls, config, *SCHEME, config.activation_format)
-    assert not supported and "LoRA" in reason
+@pytest.mark.parametrize("quantization", [block_fp8, compressed_tensors])
+@pytest.mark.parametrize(("by", "inter"), [("experts", 192), ("channels", 384)])
+def test_widths_that_end_inside_a_block_are_padded_with_zeros(by, inter, quantization):
+    weights = random_weights(inter=inter, biased=by == "experts" and quantization is block_fp8)
+    batch, empty = random_tokens(weights, 37), torch.empty
+
+    def spoilt(*shape, **options):
+        t = empty(*shape, **options)
+        return t.fill_(math.nan) if t.dtype == torch.float8_e4m3fn else t
+
+    with mock.patch.object(torch, "empty", spoilt):
+        layers = [
+            build(weights, place=parallel(by, r, 2), quantization=quantization) for r in range(2)
+        ]
+    assert_rows_close(
+        sum(run(layer, *batch).float() for layer in layers), in_float32(weights, *batch)
+    )
+
+
+def test_deepep_v2_gets_a_buffer_for_the_tokens_that_it_is_sent():
+    """vLLM's own code makes the buffer, from a stand-in for DeepEP."""
+    weights, manager = random_weights(), mock.Mock(dp_world_size=2, world_size=2, rank=0)
+    sender = mock.Mock(maybe_roundup_layer_hidden_size=lambda size, dtype: size)
+    sender.return_value = MoEPrepareAndFinalizeNoDPEPModular()
+    with (
+        mock.patch.object(all2all_utils, "get_ep_all2all_manager", return_value=manager),
+        mock.patch.object(all2all_utils, "DeepEPV2PrepareAndFinalize", sender, create=True),
+    ):
+        layer = build(weights, place=parallel("experts", 0, 2, "deepep_v2"), swiglu_limit=1.0)
+    assert experts_of(layer).expects_unquantized_inputs
+    assert not manager.get_handle.call_args.args[0]["use_fp8_dispatch"]
+    x, ids, gates = random_tokens(weights, 37)
+    expected = in_float32(weights, x, ids.where(ids < 4, -1), gates, clamped)
+    assert_rows_close(run(layer, x, ids, gates), expected)
+
+
+def test_launches_leave_the_multiprocessors_that_vllm_reserves():
+    build(random_weights())
+    with (
+        mock.patch.object(ubatch_utils, "current_platform"),
+        mock.patch.object(torch.accelerator, "current_device_index"),
+        mock.patch.object(ubatch_utils, "num_compute_units", return_value=132),
+        mock.patch.object(launch, "_multiprocessors_of", return_value=132),
+    ):
+        told = []
+        with ubatch_utils.SMControlContextManager(20, told.append, told.append):
+            assert launch.multiprocessors(DEVICE) == 112
+        assert launch.multiprocessors(DEVICE) == 132 and told == [20, 112, 132, 132]
 
 
 def test_a_compressed_tensors_checkpoint_runs_too():
@@ -230,8 +260,5 @@ def test_it_is_neither_chosen_nor_mentioned_unless_it_is_named():
     config = build(random_weights()).moe_config
     config.moe_backend = "auto"
     with engine("auto"), mock.patch.object(oracle, "logger") as logger:
-        assert Fp8MoEKernelOracle(config, *SCHEME).select_oot_backend() is None
+        assert Fp8MoEKernelOracle(config, *BLOCK_SCHEME).select_oot_backend() is None
     assert logger.mock_calls == []
-    cls = Moefp8StandardExperts
-    supported, reason = cls.is_supported_config(cls, config, *SCHEME, config.activation_format)
-    assert not supported and "only when named" in reason

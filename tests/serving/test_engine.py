@@ -7,11 +7,19 @@ import pytest
 import torch
 
 pytest.importorskip("vllm", reason="vLLM is not installed: see `make test-vllm`")
-from test_backend import clamped
 from vllm import LLM, SamplingParams
-from vllm_layers import Weights, assert_rows_close, in_float32, row_errors, swiglu
+from vllm_files import KINDS
+from vllm_layers import (
+    BOUNDS,
+    Weights,
+    assert_rows_close,
+    clamped,
+    in_float32,
+    record_of,
+    row_errors,
+    swiglu,
+)
 
-from moefp8 import FP8Tensor
 from moefp8.serving import plugin
 from moefp8.serving.experts import Moefp8StandardExperts
 
@@ -30,17 +38,20 @@ CONFIG = {
     "num_experts_per_tok": TOP_K,
     "moe_intermediate_size": 384,
     "norm_topk_prob": True,
-    "quantization_config": {
+}
+FLOATS = ["lm_head"] + [
+    f"model.layers.{i}.{name}"
+    for i in range(LAYERS)
+    for name in ("mlp.gate", *(f"self_attn.{x}_proj" for x in "qkvo"))
+]
+QUANTIZATIONS = {
+    "fp8": {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
-        "ignored_layers": ["lm_head"]
-        + [
-            f"model.layers.{i}.{name}"
-            for i in range(LAYERS)
-            for name in ("mlp.gate", *(f"self_attn.{x}_proj" for x in "qkvo"))
-        ],
+        "ignored_layers": FLOATS,
     },
+    **{name: KINDS[name].quantization | {"ignore": FLOATS} for name in ("int4", "nvfp4", "mxfp4")},
 }
 ENGINE = {
     "moe_backend": "moefp8",
@@ -72,7 +83,7 @@ class Recorder:
         self.state[1].fill_(tensors[0].is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def start(folder, monkeypatch):
+def start(quantization, folder, monkeypatch):
     """The engine and its layers. The second layer is clamped, which no Qwen's config can say."""
     from vllm.model_executor.models import qwen3_moe
 
@@ -90,36 +101,41 @@ def start(folder, monkeypatch):
     monkeypatch.setattr(
         qwen3_moe, "FusedMoEFactory", lambda **given: factory(**given, swiglu_limit=next(limits))
     )
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": quantization}))
     plugin.register()
     llm = LLM(str(folder), **ENGINE)
     (model,) = llm.apply_model(lambda model: model)
-    redraw(model)
-    return llm, [module for module in model.modules() if hasattr(module, "w13_weight")]
+    layers = [module for module in model.modules() if hasattr(module, "w13_weight")]
+    redraw(model, layers)
+    return llm, layers
 
 
 @torch.inference_mode()
-def redraw(model):
+def redraw(model, layers):
     """vLLM's dummy weights are too small to reach a clamp, or to tell experts apart."""
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.fill_(1)
-        elif "scale" in name:
-            weight.uniform_(0.5, 1.5).mul_(2 * HIDDEN**-0.5 / 64)
-        else:
-            spread = 64 if weight.dtype == torch.float8_e4m3fn else HIDDEN**-0.5
-            weight.copy_(torch.randn(weight.shape, device=weight.device) * spread)
+        elif "routed_experts" not in name:
+            weight.normal_(std=HIDDEN**-0.5)
+    for record in map(record_of, layers):
+        for weight in (record.gate_up, record.down):
+            floats = torch.randn(weight.dequantize().shape, device=weight.data.device)
+            drawn = record.format.quantize(floats * 2 * HIDDEN**-0.5)
+            for target, values in zip(*map(record.format.tensors, (weight, drawn)), strict=True):
+                target.copy_(values)
 
 
 def weights_of(layer):
-    gate, up = FP8Tensor(layer.w13_weight, layer.w13_weight_scale_inv).dequantize().chunk(2, 1)
-    down = FP8Tensor(layer.w2_weight, layer.w2_weight_scale_inv).dequantize()
-    return Weights({"w1": gate, "w3": up, "w2": down}, {})
+    record = record_of(layer)
+    gate, up = record.gate_up.dequantize().chunk(2, 1)
+    return Weights({"w1": gate, "w3": up, "w2": record.down.dequantize()}, {})
 
 
 @pytest.mark.gpu
-def test_each_layer_is_close_to_float32_eagerly_and_from_a_graph(tmp_path, monkeypatch):
-    llm, layers = start(tmp_path, monkeypatch)
+@pytest.mark.parametrize("name", QUANTIZATIONS)
+def test_each_layer_is_close_to_float32_eagerly_and_from_a_graph(name, tmp_path, monkeypatch):
+    llm, layers = start(QUANTIZATIONS[name], tmp_path, monkeypatch)
     assert len(layers) == LAYERS
     prompts = [{"prompt_token_ids": row} for row in torch.randint(1024, (BATCH, PROMPT)).tolist()]
     for new_tokens, from_a_graph in ((1, False), (4, True)):
@@ -136,6 +152,6 @@ def test_each_layer_is_close_to_float32_eagerly_and_from_a_graph(tmp_path, monke
             expected = in_float32(weights_of(layer), *batch, formula)
             worst = row_errors(got, expected).max()
             print(f"{formula.__name__}, graph={from_a_graph}: {len(got)} rows, worst {worst:.3f}")
-            assert_rows_close(got, expected)
+            assert_rows_close(got, expected, BOUNDS[record_of(layer).precision])
             other = in_float32(weights_of(layer), *batch, clamped if formula is swiglu else swiglu)
             assert row_errors(got, other).min() > 0.3

@@ -27,6 +27,7 @@ from moefp8.serving import plugin
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CAPACITY = 512
+BOUNDS = {"fp8": 0.15, "bf16": 0.015}  # of a row's error, by precision
 
 
 class Weights(NamedTuple):
@@ -52,13 +53,26 @@ def random_weights(experts=8, hidden=256, inter=256, gated=True, biased=False):
 
 
 def random_tokens(weights, tokens, top_k=2):
+    """Drawn on the CPU, so that a GPU gets the same."""
     experts, hidden, _ = weights.matrices["w2"].shape
-    gates, ids = torch.rand(tokens, experts, device=DEVICE).topk(top_k)
-    return torch.randn(tokens, hidden, device=DEVICE).bfloat16(), ids.int(), gates
+    gates, ids = torch.rand(tokens, experts).topk(top_k)
+    return tuple(t.to(DEVICE) for t in (torch.randn(tokens, hidden).bfloat16(), ids.int(), gates))
 
 
 def swiglu(gate, up):
     return F.silu(gate) * up
+
+
+def clamped(gate, up):
+    return swiglu(gate.clamp(max=1), up.clamp(-1, 1))
+
+
+def experts_of(layer):
+    return layer.quant_method.moe_kernel.fused_experts
+
+
+def record_of(layer):
+    return experts_of(layer)._record(layer.w13_weight, layer.w2_weight, layer.activation)
 
 
 def in_float32(weights, x, ids, gates, activation=swiglu):
@@ -78,7 +92,7 @@ def row_errors(got, expected):
     return (got.float() - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-20)
 
 
-def assert_rows_close(got, expected, bound=0.15):
+def assert_rows_close(got, expected, bound=BOUNDS["fp8"]):
     """FP8 activations cost a row 5 to 10%. That error points anywhere, so a wrong scale shows."""
     assert row_errors(got, expected).max() < bound
     assert abs((got.float() * expected).sum() / expected.square().sum() - 1) < 0.02
@@ -109,39 +123,51 @@ def on_load():
     return OnlineQuantizationConfig(resolve_quantization_config("fp8_per_block", None))
 
 
-@contextlib.contextmanager
-def engine(backend="moefp8"):
-    """What a worker has set up by the time that it builds a model."""
+def start_worker():
     plugin.register()
     if not workspace.is_workspace_manager_initialized():
         workspace.init_workspace_manager(torch.empty(0, device=DEVICE).device)
+
+
+@contextlib.contextmanager
+def batched_tokens():
+    """vLLM's stand-in for DeepEP, which needs no other rank."""
+
+    def sender(moe, **options):
+        return batching.BatchedPrepareAndFinalize(CAPACITY, moe.num_local_experts, 1, moe.ep_rank)
+
+    deep_ep = types.SimpleNamespace(maybe_roundup_layer_hidden_size=lambda size: size)
+    with (
+        mock.patch.object(oracle, "maybe_make_prepare_finalize", sender),
+        mock.patch.object(all2all_utils, "DeepEPLLPrepareAndFinalize", deep_ep, create=True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def engine(backend="moefp8", precision=None):
+    """What a worker has set up by the time that it builds a model."""
+    start_worker()
     # The platform checks what a whole engine needs, and on a CPU that is another build of vLLM.
     with mock.patch.object(type(current_platform), "check_and_update_config"):
-        config = VllmConfig(kernel_config=KernelConfig(moe_backend=backend))
+        config = VllmConfig(
+            kernel_config=KernelConfig(moe_backend=backend),
+            additional_config={"moefp8": {"precision": precision}},
+        )
     with set_current_vllm_config(config), torch.device(DEVICE):
         yield config
 
 
-def build(
-    weights, *, place=None, quantization=block_fp8, batched=False, backend="moefp8", **options
-):
+def build(weights, *, place=None, quantization=block_fp8, batched=False, precision=None, **options):
     """The rank's `RoutedExperts`, filled by vLLM's weight loader from the whole weights."""
     place, (experts, hidden, inter) = place or parallel(), weights.matrices["w2"].shape
     with contextlib.ExitStack() as stack:
-        stack.enter_context(engine(backend))
+        stack.enter_context(engine(precision=precision))
         stack.enter_context(mock.patch.object(factory, "make_parallel_config", return_value=place))
         group = types.SimpleNamespace(world_size=place.tp_size, rank_in_group=place.tp_rank)
         stack.enter_context(mock.patch.object(parallel_state, "_TP", group))
-        if batched:  # vLLM's stand-in for DeepEP, which needs no other rank
-            local = experts // place.ep_size
-            sender = batching.BatchedPrepareAndFinalize(CAPACITY, local, 1, place.ep_rank)
-            stack.enter_context(
-                mock.patch.object(oracle, "maybe_make_prepare_finalize", return_value=sender)
-            )
-            deep_ep = types.SimpleNamespace(maybe_roundup_layer_hidden_size=lambda size: size)
-            stack.enter_context(
-                mock.patch.object(all2all_utils, "DeepEPLLPrepareAndFinalize", deep_ep, create=True)
-            )
+        if batched:
+            stack.enter_context(batched_tokens())
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # vLLM compiles its quantiser
         layer = factory.FusedMoEFactory(
             experts,

@@ -1,0 +1,178 @@
+"""`vllm serve` on loopback, with trained Granite."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import tomllib
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import granite_layer
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+pytest.importorskip("vllm", reason="vLLM is not installed: see `make test-vllm`")
+import moefp8
+from moefp8.diagnostics import accuracy
+from moefp8.hf.source import Source
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+ROOT = Path(__file__).parents[2]
+BF16_PERPLEXITY = 11.34  # on the sample text
+CLIENTS, PATIENCE = 32, 400
+FLAGS = (
+    f"--host 127.0.0.1 --moe-backend moefp8 --max-model-len 1024 --max-num-seqs {CLIENTS} "
+    f"--gpu-memory-utilization 0.1 --kv-cache-memory-bytes {2**30} --no-enable-prefix-caching "
+    "--no-enable-extensible-kv-cache -cc.mode 0 -cc.cudagraph_mode FULL_DECODE_ONLY"
+)
+
+
+@pytest.fixture(scope="module")
+def bf16(tmp_path_factory):
+    """Granite's folder. If it has been converted to FP8, in a layout of ours, it is expanded."""
+    source = Source(granite_layer.whole_model())
+    files = source.checkpoint().files
+    config = json.loads((files[0].parent / "config.json").read_text())
+    if not config.pop("quantization_config", None):
+        return files[0].parent
+    folder = tmp_path_factory.mktemp("bf16")
+    tensors = {name: t for file in files for name, t in load_file(file).items()}
+    for name in [name for name in tensors if f"{name}_scale_inv" in tensors]:
+        weight = moefp8.FP8Tensor(tensors.pop(name), tensors.pop(f"{name}_scale_inv"))
+        linear = "input_linear" if name.endswith("gate_up_proj") else "output_linear"
+        tensors[f"{name.partition('.experts')[0]}.{linear}.weight"] = weight.dequantize(
+            torch.bfloat16
+        )
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    source.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def int4(bf16, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("int4") / "granite"
+    moefp8.convert(str(bf16), folder, format="int4")
+    return folder
+
+
+class Server:
+    def __init__(self, folder, port):
+        self.texts, self.port = accuracy.windows(Source(str(folder)).tokenizer()), port
+
+    def ask(self, path, body=None):
+        data, kind = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        method = "GET" if path == "health" else "POST"
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}/{path}", data, kind, method=method
+        )
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(request, timeout=PATIENCE) as reply:
+            return json.loads(reply.read() or "null")
+
+    def complete(self, prompt, **options):
+        return self.ask("v1/completions", {"prompt": prompt, "temperature": 0, **options})[
+            "choices"
+        ][0]
+
+    def adds(self, terms):
+        prompt = "11 + 12 = 23\n34 + 25 = 59\n{} + {} =".format(*terms)
+        return self.complete(prompt, max_tokens=4)["text"].split()[:1] == [str(sum(terms))]
+
+    def perplexity(self):
+        losses = []
+        for text in map(torch.Tensor.tolist, self.texts):
+            each = self.complete(text, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"]
+            losses += [
+                -at[str(token)]["logprob"] for token, at in zip(text[1:], each[1:], strict=True)
+            ]
+        return math.exp(sum(losses) / len(losses))
+
+
+def announce_plugin(site):
+    """As an installation does, since the tests may run from the source alone."""
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (group, targets), info = *points.items(), site / "moefp8-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: moefp8\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\nmoefp8 = {targets['moefp8']}\n")
+
+
+@contextlib.contextmanager
+def serve(folder, work, flags, expected):
+    announce_plugin(work)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    paths = os.pathsep.join(filter(None, (str(work), str(ROOT), os.environ.get("PYTHONPATH"))))
+    settings = {"PYTHONPATH": paths, "VLLM_SERVER_DEV_MODE": "1", "VLLM_LOGGING_LEVEL": "INFO"}
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder]
+    command += f"--port {port} {FLAGS} {flags}".split()
+    with (log := work / "log").open("w") as output:
+        process = subprocess.Popen(
+            command, env=os.environ | settings, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        server, deadline = Server(folder, port), time.monotonic() + PATIENCE
+        while True:
+            assert process.poll() is None and time.monotonic() < deadline, "it did not start"
+            with contextlib.suppress(OSError):
+                server.ask("health")
+                break
+            time.sleep(1)
+        assert f"moefp8 serves 24 of 24 expert layers: {expected}" in log.read_text()
+        yield server
+    except BaseException:
+        print(log.read_text()[-8000:])
+        raise
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # its own session: the engine and its workers
+        process.wait()
+
+
+@pytest.mark.parametrize(
+    ("weights", "flags", "expected", "most"),
+    [
+        ("bf16", "--quantization fp8_per_block", "FP8 at precision fp8", 1.03),
+        ("int4", "", "INT4 at precision bf16", 1.10),
+    ],
+    ids=["fp8", "int4"],
+)
+def test_granite_answers_many_clients_and_keeps_its_perplexity(
+    weights, flags, expected, most, request, tmp_path
+):
+    sums = list(itertools.product(range(12, 44, 4), range(21, 45, 3)))
+    with serve(request.getfixturevalue(weights), tmp_path, flags, expected) as server:
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            right = sum(pool.map(server.adds, sums))
+        perplexity = server.perplexity()
+    print(f"{expected}: {right} of {len(sums)} sums, and a perplexity of {perplexity:.3f}")
+    assert right >= 0.9 * len(sums)
+    assert 0.98 <= perplexity / BF16_PERPLEXITY <= most
+
+
+def test_graphs_give_the_same_text_after_either_sleep(int4, tmp_path):
+    flags = "--enable-sleep-mode --additional-config.moefp8.precision fp8"
+    with serve(int4, tmp_path, flags, "INT4 at precision fp8") as server:
+
+        def text():
+            return server.complete("The capital of France is", max_tokens=8)["text"]
+
+        before = text()
+        assert "Paris" in before
+        for level in (1, 2):
+            server.ask(f"sleep?level={level}")
+            server.ask("wake_up")
+            if level == 2:  # which has dropped the weights
+                server.ask("collective_rpc", {"method": "reload_weights"})
+            assert text() == before
