@@ -129,10 +129,14 @@ def generation(cards: Cards) -> list[str]:
     return ["## Batches", note, table(head, lines, 1)]
 
 
-def served(cards: Cards) -> dict[str, tuple[Row, Row]]:
-    """vLLM's own row and ours, for each card that has both."""
-    whole = {c: {r["backend"]: r for r in rows if "failed" not in r} for c, rows in cards.items()}
-    return {card: (rows["stock"], rows["moefp8"]) for card, rows in whole.items() if len(rows) == 2}
+def served(cards: Cards) -> dict[tuple[str, str], tuple[Row, Row]]:
+    """vLLM's own row and ours, for each card and format that has both."""
+    pairs: dict[tuple[str, str], dict[str, Row]] = {}
+    for card, rows in cards.items():
+        for row in rows:
+            if "failed" not in row:
+                pairs.setdefault((card, row["format"].upper()), {})[row["backend"]] = row
+    return {key: (rows["stock"], rows["moefp8"]) for key, rows in pairs.items() if len(rows) == 2}
 
 
 def opponent(stock: Row) -> str:
@@ -142,16 +146,16 @@ def opponent(stock: Row) -> str:
 
 def vllm(cards: Cards) -> list[str]:
     lines = []
-    for card, (stock, ours) in served(cards).items():
-        lines.append([card, opponent(stock), *(number(stock[field]) for field in SERVED)])
+    for kind, (stock, ours) in served(cards).items():
+        lines.append([*kind, opponent(stock), *(number(stock[field]) for field in SERVED)])
         both = (f"{number(ours[field])} ({ours[field] / stock[field]:.2f})" for field in SERVED)
-        lines.append([card, "moefp8", *both])
-    head = "Card", "Experts", "Batch 1", "8", "64", "Prefill, 4 x 2,048"
+        lines.append([*kind, "moefp8", *both])
+    head = "Card", "Weights", "Experts", "Batch 1", "8", "64", "Prefill, 4 x 2,048"
     note = (
-        f"Tokens a second of {HEADLINE_MODEL}, with FP8 experts and all else in BF16. vLLM's own "
+        f"Tokens a second of {HEADLINE_MODEL}, with all but the experts in BF16. vLLM's own "
         "speed at batch 1 has differed by 8% between runs, for no cause that we have found."
     )
-    return ["## In vLLM 0.35", note, table(head, lines, 2)]
+    return ["## In vLLM 0.35", note, table(head, lines, 3)]
 
 
 def performance(stored: dict[str, Cards]) -> str:
@@ -183,10 +187,10 @@ def headline(stored: dict[str, Cards]) -> str:
     ]
     if speeds:
         parts.append(f"Through `generate`, Qwen3-30B-A3B decodes {' and '.join(speeds)}.")
-    for card, (stock, ours) in served(stored.get("vllm", {})).items():
+    for (card, weights), (stock, ours) in served(stored.get("vllm", {})).items():
         one, _, many, prefill = (f"{ours[field] / stock[field]:.2f}x" for field in SERVED)
         parts.append(
-            f"In vLLM 0.35 on an {card}, Qwen3-30B-A3B runs {one} as fast at batch 1, "
-            f"{many} at batch 64 and {prefill} in prefill, against {opponent(stock)}."
+            f"In vLLM 0.35 on an {card}, Qwen3-30B-A3B in {weights} runs {one} as fast at "
+            f"batch 1, {many} at batch 64 and {prefill} in prefill, against {opponent(stock)}."
         )
     return "\n\n".join(parts)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).resolve().parent / "results"
-CELL = ("model", "tokens", "layout", "groups", "rows", "n", "k", "backend")
+CELL = ("model", "tokens", "layout", "groups", "rows", "n", "k", "backend", "format")
 
 Row = dict[str, Any]
 Cards = dict[str, list[Row]]
