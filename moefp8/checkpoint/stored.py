@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -121,6 +122,11 @@ class Weights:
         """Each with its slot. Floats become `target`, which the others must be in."""
         matrices = (m for stack in stacks if stack.slots for m in self._matrices(stack, device))
         return quantized(matrices, parts, target, observe)
+
+    def float_matrices(self, stacks: Sequence[Stack]) -> list[Tensor]:
+        """Of weights that are not quantised, in the order of their slots."""
+        found = {slot: value for s in stacks for _, slot, value in self._matrices(s, "cpu")}
+        return [cast(Tensor, found[slot]) for slot in sorted(found)]
 
     def _matrices(self, stack: Stack, device: torch.device | str) -> Iterator[Matrix]:
         name, stored = stack.name, self.tensors[stack.name]

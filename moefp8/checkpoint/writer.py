@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +21,28 @@ README = "README.md"
 NOTICE_TITLE = "## Load this checkpoint with moefp8"
 _NOTICE = f"""{NOTICE_TITLE}
 
-Only `moefp8.from_pretrained` is known to read these weights right, because {{reason}}.
-The weight files have names of their own, so that other loaders stop instead of misreading them.
+{{private}}.
+The weight files have names of their own, so that transformers stops instead of misreading them.
 Do not rename them.
+
 """
-_EARLIER_NOTICE = re.compile(rf"(?s)(\n\n)?{NOTICE_TITLE}.*?Do not rename them\.\n".encode())
+_COMMENT = b"# Load this checkpoint with moefp8.from_pretrained, as the text below says.\n"
+# Version 0.2 put it last.
+_EARLIER_NOTICE = re.compile(
+    rf"(?s){NOTICE_TITLE}.*?Do not rename them\.\r?\n(\r?\n)?".encode() + b"|" + _COMMENT
+)
+_FRONT_MATTER = re.compile(rb"(?s)(\s*---\r?\n)(.*?\n---[ \t]*\r?\n)")  # which the hub needs first
+
+
+class Private(NamedTuple):
+    """Why a checkpoint is kept from transformers' own loader."""
+
+    reason: str
+    vllm: bool = False  # whether that reads it all the same
+
+    def __str__(self) -> str:
+        readers = "moefp8 and vLLM are" if self.vllm else "moefp8 is"
+        return f"Only {readers} known to read this checkpoint, because {self.reason}"
 
 
 class Entry(NamedTuple):
@@ -39,7 +57,7 @@ class Contents:
     """Everything that decides what a checkpoint's weight files hold."""
 
     entries: list[Entry] = dataclasses.field(default_factory=list)
-    private: str | None = None  # why only moefp8 is known to read it
+    private: Private | None = None
 
     def shards(self, limit: int) -> dict[str, list[Entry]]:
         """The entries of each file, in order."""
@@ -71,13 +89,19 @@ class Contents:
         write_json(folder / (OWN_INDEX if self.private else INDEX), index)
 
     def write_notice(self, folder: Path, earlier: Path) -> None:
-        """Say if only moefp8 reads `folder`, below whatever the README in `earlier` holds."""
+        """Say if transformers cannot read `folder`, above what the README in `earlier` holds."""
         path = earlier / README
         text = path.read_bytes() if path.exists() else b""
         card = _EARLIER_NOTICE.sub(b"", text)  # which spoke of the weights that were here before
         if self.private:
-            notice = _NOTICE.format(reason=self.private).encode()
-            card = card + b"\n\n" + notice if card else notice
+            notice, card = (
+                _NOTICE.format(private=self.private).encode(),
+                card.removeprefix(BOM_UTF8),
+            )
+            if front := _FRONT_MATTER.match(card):
+                card = front[1] + _COMMENT + front[2] + notice + card[front.end() :]
+            else:
+                card = notice + card
         if card != text:
             replace_file(folder / README, card)
 

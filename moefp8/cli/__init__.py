@@ -156,6 +156,8 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (*answering, check, precompile, convert):
         about = f"what float experts become: {plain}. Default: fp8"
         sub.add_argument("--format", choices=list(FORMATS), metavar="FORMAT", help=about)
+        about = "experts modules that stay floats, such as '*.layers.0.*'. It may be repeated"
+        sub.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help=about)
         if sub is not convert:
             about = "of the experts' products: bf16 leaves activations unquantised"
             sub.add_argument("--precision", choices=PRECISIONS, help=about)

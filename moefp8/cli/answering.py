@@ -139,6 +139,7 @@ def load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
         args.model,
         precision=args.precision,
         format=args.format,
+        exclude=args.exclude,
         revision=args.revision,
         device_map=device_map,
         dtype=args.dtype,

@@ -20,6 +20,7 @@ def run(args: argparse.Namespace) -> int:
         ("accuracy", "model"),
         ("tokens", "model"),
         ("expert_memory", "model"),
+        ("exclude", "model"),
         ("text", "accuracy"),
         ("against", "accuracy"),
     ):

@@ -43,6 +43,7 @@ def check_accuracy(args: argparse.Namespace) -> bool:
         args.model,
         args.precision,
         args.format,
+        args.exclude,
         revision=args.revision,
         device_map=device_map,
         dtype=dtype,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moefp8.cli import fitting
-from moefp8.cli.expecting import formats_of
+from moefp8.cli.expecting import formats_of, forms_of
 from moefp8.core import checks
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.core.formats import Weight
@@ -23,9 +23,10 @@ from moefp8.diagnostics.selftest import (
     worst_row,
 )
 from moefp8.hf import compat
-from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts
+from moefp8.hf.experts import WEIGHTS, ExpertsForm
 from moefp8.hf.experts.callers import Call
 from moefp8.hf.experts.trial import top_k_of
+from moefp8.hf.layout import ModelLayout
 from moefp8.hf.random_weights import random_experts
 from moefp8.hf.source import Source, skeleton
 
@@ -40,7 +41,7 @@ def check_layer(args: argparse.Namespace, device: torch.device) -> bool:
     source = Source(args.model, {"revision": args.revision})
     expected, config = source.expected(), source.config()[0]
     model = skeleton(config)
-    forms = find_experts(model)
+    forms = forms_of(source, ModelLayout(model), args.exclude)
     name, form = next(iter(forms.items()))
     exact, formats = model.get_submodule(name), formats_of(expected, args.format, name, form)
     target = formats[0]  # the one that is timed

@@ -10,6 +10,7 @@ def run(args: argparse.Namespace) -> int:
         args.model,
         args.destination,
         args.format or "fp8",
+        args.exclude,
         linears=args.linears,
         revision=args.revision,
     )

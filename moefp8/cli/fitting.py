@@ -28,7 +28,9 @@ def fit(args: argparse.Namespace, device: torch.device) -> Fit:
     """From the config alone. Raises if the experts fit no division of the two memories."""
     source = Source(args.model, {"revision": args.revision})
     dtype = getattr(args, "dtype", None)
-    model, total = placement.blank_model(source, dtype, device, args.format, args.precision)
+    model, total = placement.blank_model(
+        source, dtype, device, args.format, args.precision, args.exclude
+    )
     size = f"the weights take about {spelt(total)}"
     if args.expert_memory is not None:
         return _offloaded(model, device, args.expert_memory, size, "--expert-memory")

@@ -1,11 +1,12 @@
 """Where `generate` and `chat` put a model. Only one that is on a single GPU gets graphs."""
 
 import argparse
+from collections.abc import Sequence
 
 import torch
 
 from moefp8.cli.devices import choose_device, choose_device_map
-from moefp8.cli.expecting import formats_of
+from moefp8.cli.expecting import formats_of, forms_of
 from moefp8.hf.experts import WEIGHTS
 from moefp8.hf.layout import ModelLayout
 from moefp8.hf.source import Source, skeleton
@@ -20,7 +21,7 @@ def place(args: argparse.Namespace) -> str | torch.device:
         return device_map
     gpu = choose_device(None)
     source = Source(args.model, {"revision": args.revision})
-    _, needed = blank_model(source, args.dtype, gpu, args.format, args.precision)
+    _, needed = blank_model(source, args.dtype, gpu, args.format, args.precision, args.exclude)
     return gpu if needed <= WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0] else device_map
 
 
@@ -30,6 +31,7 @@ def blank_model(
     device: torch.device,
     format: str | None = None,
     precision: str | None = None,
+    exclude: Sequence[str] = (),
 ) -> tuple[torch.nn.Module, int]:
     """The model on the meta device, and its size once it is loaded.
 
@@ -39,7 +41,7 @@ def blank_model(
     floats = getattr(torch, dtype) if dtype else config.dtype or torch.float32
     layout = ModelLayout(skeleton(config))
     model, added = layout.skeleton, 0
-    for name, form in layout.forms.items():
+    for name, form in forms_of(source, layout, exclude).items():
         largest = max(formats_of(expected, format, name, form), key=lambda own: own.bits)
         layer = form.build(model.get_submodule(name), largest, precision=precision)
         if layer.why_widened(device):

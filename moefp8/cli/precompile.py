@@ -6,10 +6,10 @@ import torch
 from tqdm.auto import tqdm
 
 from moefp8 import kernels
-from moefp8.cli.expecting import formats_of
+from moefp8.cli.expecting import formats_of, forms_of
 from moefp8.core import checks
 from moefp8.core.formats import BLOCK_FP8
-from moefp8.hf.experts import find_experts
+from moefp8.hf.layout import ModelLayout
 from moefp8.hf.source import Source, skeleton
 from moefp8.kernels.runtime import support
 
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         dtype = torch.bfloat16
     specs = kernels.router_specs()
     model, expected = skeleton(config), source.expected()
-    for name, form in find_experts(model).items():
+    for name, form in forms_of(source, ModelLayout(model), args.exclude).items():
         formats = formats_of(expected, args.format, name, form)
         if not args.format:  # a quantised checkpoint may leave some layers in floats
             formats.append(BLOCK_FP8)

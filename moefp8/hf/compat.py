@@ -57,6 +57,13 @@ def allow_casts(model: nn.Module) -> None:
     vars(model).pop("is_quantized", None)
 
 
+def unmark_quantized(module: nn.Module) -> None:
+    for key in ("hf_quantizer", "is_quantized", "quantization_method"):
+        vars(module).pop(key, None)
+    if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+        vars(config).pop("quantization_config", None)
+
+
 def holds_adapters(model: nn.Module) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 

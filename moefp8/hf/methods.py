@@ -42,6 +42,12 @@ def restore(model: Any, name: str) -> None:
     del vars(model)[_KEPT.format(name)]
 
 
+def withdraw(model: Any, name: str, function: Function) -> None:
+    """Take back one override, if the model has it."""
+    if function in (kept := _overrides(model, name)):
+        vars(model)[_KEPT.format(name)] = tuple(other for other in kept if other is not function)
+
+
 def _overrides(model: Any, name: str) -> tuple[Function, ...]:
     return vars(model).get(_KEPT.format(name), ())
 

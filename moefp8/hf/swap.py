@@ -1,5 +1,6 @@
 """Swapping the experts of a model that is already loaded."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from moefp8.checkpoint.weights import check_scaled
 from moefp8.core.formats import BLOCK_FP8, format_named
-from moefp8.hf.experts import WEIGHTS, ExpertsForm, find_experts, ties
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, exclusion, find_experts, ties
 from moefp8.hf.loading.adapter import guard_biases
 from moefp8.hf.loading.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer, check_wish
 from moefp8.hf.saving import install_save, unloaded
@@ -22,20 +23,22 @@ def replace_experts(
     model: Model,
     precision: str | None = None,
     format: str = "fp8",
+    exclude: Iterable[str] = (),
     *,
     batch_invariant: bool = False,
 ) -> Model:
     """Quantise a transformers model's experts to `format`, in place, and return the model.
 
     `precision` is that of `QuantizedExperts`. If it is given, layers that are quantised already
-    take it too.
+    take it too. The experts modules that match a glob pattern in `exclude` stay as they are, in
+    later calls too.
     A model that cannot be reproduced raises ValueError and is left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a loaded transformers model, got {type(model).__name__}")
-    config = FP8ExpertsConfig(batch_invariant, precision, format)
+    config = FP8ExpertsConfig(batch_invariant, precision, format, exclude)
     target = format_named(format)
-    swapped = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
+    swapped = {n: m for n, m in model.named_modules() if isinstance(m, QuantizedExperts)}
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is not None and not isinstance(quantizer, FP8ExpertsQuantizer):
         raise ValueError(
@@ -43,8 +46,13 @@ def replace_experts(
             "with moefp8.from_pretrained, and replace_experts takes a model in BF16, FP16 or FP32"
         )
     forms = find_experts(model, required=not swapped)
+    tied = ties.shared_experts(model, forms)
+    excluded = exclusion.choose(config.exclude, [*forms, *swapped], tied, exclusion.marked(model))
+    for name in excluded:
+        exclusion.check_floats(name, swapped[name].format if name in swapped else None)
+        del forms[name]
     if not forms and target != BLOCK_FP8:
-        check_wish(target, [layer.format for layer in swapped], "this model")
+        check_wish(target, [layer.format for layer in swapped.values()], "this model")
     for name in forms:
         forms[name].check(name, target)
         if any(weight.is_meta for weight in model.get_submodule(name).parameters()):
@@ -53,7 +61,6 @@ def replace_experts(
                 "moefp8.from_pretrained quantises experts as they load, in half the memory"
             )
         _check_values(name, model.get_submodule(name), forms[name])
-    tied = ties.shared_experts(model, forms)
     sites: dict[int, list[str]] = {}  # layers may share one module
     for name, module in model.named_modules(remove_duplicate=False):
         sites.setdefault(id(module), []).append(name)
@@ -70,7 +77,8 @@ def replace_experts(
     guard_biases(model)
     for part in model.modules():
         unloaded.remember_by_name(part)
-    for layer in swapped:
+    exclusion.mark(model, excluded)
+    for layer in swapped.values():
         layer.batch_invariant = batch_invariant
         if precision not in (None, layer.precision):
             layer.precision = precision

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from foreign_formats import assert_same_checkpoint, edit_config, files, read_tensors, write_tensors
@@ -77,7 +78,8 @@ tokens = torch.randint(3, 96, (2, 16), generator=torch.Generator().manual_seed(0
 for folder in sys.argv[1:]:
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    except (OSError, ValueError):
+    except ValueError as error:
+        assert "moefp8" in str(error)
         continue
     torch.save(model(tokens).logits.flatten(0, 1).float().detach(), f"{folder}/logits.pt")
 assert "moefp8" not in sys.modules
@@ -86,22 +88,34 @@ assert "moefp8" not in sys.modules
 
 @pytest.mark.slow
 def test_plain_transformers_reads_it_right_or_not_at_all(tmp_path, capsys):
+    pytest.importorskip("compressed_tensors")
     cases = {
-        "mixtral": ("mixtral", {"num_local_experts": 12}, False),
-        "deepseek_v3": ("deepseek_v3", {}, False),
-        "qwen3_moe": ("qwen3_moe", {}, False),
-        "linears": ("deepseek_v3", {}, True),
-        "granite": ("granitemoe", {}, False),
-        "gpt_oss": ("gpt_oss", {}, False),
-        "ragged": ("qwen3_moe", {"moe_intermediate_size": 192}, False),
+        "mixtral": ("mixtral", {"num_local_experts": 12}, {}),
+        "deepseek_v3": ("deepseek_v3", {}, {}),
+        "qwen3_moe": ("qwen3_moe", {}, {}),
+        "fused": ("qwen3_moe", {}, {}),
+        "linears": ("deepseek_v3", {}, {"linears": True}),
+        "excluded": ("mixtral", {}, {"exclude": ["*.0.*"]}),
+        "int4": ("mixtral", {}, {"format": "int4"}),
+        "mxfp4": ("mixtral", {}, {"format": "mxfp4"}),
     }
-    private = {"granite", "gpt_oss", "ragged"}
-    for name, (family, changes, linears) in cases.items():
+    private = {
+        "granite": ("granitemoe", {}, {}),
+        "gpt_oss": ("gpt_oss", {}, {}),
+        "ragged": ("qwen3_moe", {"moe_intermediate_size": 192}, {}),
+        "nvfp4": ("mixtral", {}, {"format": "nvfp4"}),
+        "zero-points": ("mixtral", {}, {"format": "int4-zero"}),
+        "int4-excluded": ("mixtral", {}, {"format": "int4", "exclude": ["*.0.*"]}),
+    }
+    cases |= private
+    for name, (family, changes, options) in cases.items():
         source = saved_model(tmp_path / f"{name}-bf16", family, **changes)
+        if name == "fused":  # as Qwen3.5 is published
+            plain_load(source).save_pretrained(source, save_original_format=False)
         (source / "README.md").write_text("The model's own card")
-        moefp8.convert(source, tmp_path / name, linears=linears, shard_bytes=1_000_000)
+        moefp8.convert(source, tmp_path / name, **options, shard_bytes=1_000_000)
         readme = (tmp_path / name / "README.md").read_text()
-        assert readme.startswith("The model's own card")
+        assert readme.endswith("The model's own card")
         assert (
             ("moefp8" in readme) == ("Only moefp8" in capsys.readouterr().out) == (name in private)
         )
@@ -116,6 +130,21 @@ def test_plain_transformers_reads_it_right_or_not_at_all(tmp_path, capsys):
         )
         # They leave activations in BF16, and we round them to FP8.
         assert typical_error(logits(ours), theirs) < 0.04
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_the_notice_heads_the_model_card_until_it_no_longer_holds(end, source, tmp_path):
+    front, text = f"---{end}license: mit{end}---{end}", f"# A model{end}---{end}" + "Prose. " * 99
+    granite, folder = saved_model(tmp_path / "granite", "granitemoe"), tmp_path / "out"
+    (granite / "README.md").write_bytes((front + text).encode())
+    moefp8.convert(granite, folder)
+    moefp8.from_pretrained(folder).save_pretrained(folder)
+    card = huggingface_hub.ModelCard.load(folder / "README.md")
+    assert card.data.license == "mit" and card.text.count("Only moefp8 and vLLM") == 1
+    assert card.text.startswith("## Load this checkpoint with moefp8")
+    assert "moefp8.from_pretrained" in (folder / "README.md").read_text().splitlines()[1]
+    moefp8.from_pretrained(source).save_pretrained(folder)
+    assert (folder / "README.md").read_bytes() == (front + text).encode()
 
 
 def test_linears_leaves_routers_the_head_and_ragged_layers(tmp_path):

@@ -200,7 +200,10 @@ def test_fused_experts_resaved_without_metadata_are_read_right_or_refused(tmp_pa
         layer.gate_up_proj_scale_inv[:, 1::2] *= 3
     model.save_pretrained(tmp_path)
     (file,) = tmp_path.glob("*.safetensors")
-    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file)
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_file(state, file)  # fused, as version 0.2 wrote them
+    index = {"weight_map": dict.fromkeys(state, file.name)}
+    (tmp_path / "moefp8.safetensors.index.json").write_text(json.dumps(index))
     assert_same_model(moefp8.from_pretrained(tmp_path), model)
     write_tensors(tmp_path, read_tensors(tmp_path))
     with pytest.raises(ValueError, match=r"ambiguous.*metadata"):

@@ -55,7 +55,7 @@ def test_an_answer_is_the_same_and_comes_with_its_hit_rate(run, sizes):
 def test_the_config_tells_how_a_model_fits(folder, gpus, sizes, share, count, device, words):
     gpus(share, count)
     unset = dict.fromkeys(("revision", "format", "precision", "expert_memory"))
-    found = fitting.fit(argparse.Namespace(model=folder, device=device, **unset), GPU)
+    found = fitting.fit(argparse.Namespace(model=folder, device=device, exclude=[], **unset), GPU)
     assert words in found.words
     expected = pytest.approx(share * sizes[0], rel=0.01) if "offloaded" in words else None
     assert found.expert_memory == expected

@@ -83,7 +83,13 @@ def test_a_model_spreads_if_it_must_or_is_told_to(
 ):
     mock_gpus(monkeypatch, gpus, room * held(moefp8.from_pretrained(folder)))
     args = argparse.Namespace(
-        model=folder, revision=None, dtype=None, format=None, precision=None, device=option
+        model=folder,
+        revision=None,
+        dtype=None,
+        format=None,
+        precision=None,
+        exclude=[],
+        device=option,
     )
     assert placement.place(args) == expected
 
@@ -106,6 +112,12 @@ def test_auto_is_the_default_device():
 def test_gpus_that_torch_counts_and_cannot_use_are_not_asked(monkeypatch, folder):
     mock_gpus(monkeypatch, 2, None, default=CPU)
     args = argparse.Namespace(
-        model=folder, revision=None, dtype=None, format=None, precision=None, device=None
+        model=folder,
+        revision=None,
+        dtype=None,
+        format=None,
+        precision=None,
+        exclude=[],
+        device=None,
     )
     assert placement.place(args) == CPU

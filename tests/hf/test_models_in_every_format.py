@@ -80,9 +80,7 @@ def test_compressed_tensors_reads_what_convert_writes(name, family, linears, sou
     from compressed_tensors.quantization import QuantizationConfig
     from compressed_tensors.utils import is_match
 
-    assert not moefp8.convert(
-        sources[family], tmp_path, name, linears=linears, verbose=False
-    ).private
+    moefp8.convert(sources[family], tmp_path, name, linears=linears, verbose=False)
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     config, tensors = QuantizationConfig.model_validate(settings), read_tensors(tmp_path)
     values, linear, expanded = values_of(load(tmp_path)), torch.nn.Linear(1, 1), {}

@@ -177,9 +177,9 @@ def test_saving_over_the_source_leaves_no_bf16_weights_to_be_found(tmp_path):
     (tmp_path / "README.md").write_text("My notes")
     model = moefp8.replace_experts(plain_load(tmp_path))
     model.save_pretrained(tmp_path)
-    assert (tmp_path / "README.md").read_text().startswith("My notes")
+    assert (tmp_path / "README.md").read_text().endswith("My notes")
     assert_same_model(moefp8.from_pretrained(tmp_path), model)
-    with pytest.raises(OSError):
+    with pytest.raises(ValueError, match=r"moefp8\.from_pretrained"):
         plain_load(tmp_path)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -52,6 +53,14 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 def forward_slot(module: nn.Module) -> str:
     """The name of the module's forward, beneath accelerate's wrapper if it has one."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def restore_forward(module: nn.Module) -> None:
+    """Give the module its class's forward again."""
+    if (slot := forward_slot(module)) == "forward":
+        vars(module).pop(slot, None)
+    else:
+        vars(module)[slot] = types.MethodType(type(module).forward, module)
 
 
 def runs_its_class(module: nn.Module, *ours: Any) -> bool:

@@ -1,20 +1,19 @@
 """Experts that two modules share, as an encoder and a decoder may, stay shared in FP8."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from moefp8.hf import compat
-from moefp8.hf.experts.form import ExpertsForm
 
 
-def shared_experts(model: nn.Module, forms: Mapping[str, ExpertsForm]) -> dict[str, str]:
-    """Float modules that hold the very weights of an earlier one, each with that one."""
+def shared_experts(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
+    """Modules that hold the very weights of an earlier one, each with that one."""
     first: dict[tuple[int, ...], str] = {}
     owners = {
         name: first.setdefault(tuple(map(id, model.get_submodule(name).parameters())), name)
-        for name in forms
+        for name in names
     }
     return {name: other for name, other in owners.items() if name != other}
 

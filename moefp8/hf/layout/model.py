@@ -3,7 +3,8 @@
 import collections
 import functools
 import re
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel
 from moefp8.core.checks import FLOATS
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.hf import compat
-from moefp8.hf.experts import DOWN, GATE_UP, WEIGHTS, find_experts, owner
+from moefp8.hf.experts import DOWN, GATE_UP, WEIGHTS, exclusion, find_experts, owner
 from moefp8.hf.layout.linears import only_called
 
 # Quantisation tools rebuild fused experts from nn.Linear layers, and save those.
@@ -95,6 +96,13 @@ class ModelLayout:
         """Experts modules whose weights are tied to another's, each with that other."""
         pairs = [tuple(map(self.owner, pair)) for pair in compat.ties(self.skeleton).items()]
         return {a[0]: b[0] for a, b in pairs if a and b}
+
+    def excluded(self, patterns: Sequence[str], recorded: Iterable[str] = ()) -> list[str]:
+        """The experts modules that match a pattern, or that a checkpoint's config names."""
+        kept = {self.own_names.get(f"{name}.{DOWN}", (name,))[0] for name in recorded}
+        for name in sorted(kept - self.forms.keys()):
+            warnings.warn(f"the config excludes {name}, which this model lacks", stacklevel=1)
+        return exclusion.choose(patterns, self.forms, self.tied_experts, kept)
 
     def takes_fp8_linear(self, place: Location) -> bool:
         """Whether an FP8Linear can stand for this weight's module."""

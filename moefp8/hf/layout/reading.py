@@ -2,20 +2,20 @@
 
 import collections
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from moefp8.checkpoint.dialects import integers
 from moefp8.checkpoint.formats import refuse
-from moefp8.checkpoint.reader import Stored
+from moefp8.checkpoint.reader import FLOATS, Stored
 from moefp8.checkpoint.stored import Weights
 from moefp8.checkpoint.weights import PLAIN, Packing, Stack
 from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.core.formats import BLOCK_FP8, Format
 from moefp8.hf import compat
-from moefp8.hf.experts import WEIGHTS
+from moefp8.hf.experts import WEIGHTS, exclusion
 from moefp8.hf.layout.model import ModelLayout
 from moefp8.hf.layout.tracing import Tracer, refuse_shape
 
@@ -32,17 +32,23 @@ class Reading:
     def __init__(
         self, layout: ModelLayout, tensors: Mapping[str, Stored], own: bool = False
     ) -> None:
-        """With `own`, tensors under the FP8 layers' names are in those layers' layout."""
+        """With `own`, quantised experts under the layers' names are in those layers' layout."""
         self.layout, self.tensors = layout, tensors
         self.stacks: dict[Leaf, list[Stack]] = collections.defaultdict(list)
         self.small: dict[Leaf, str] = {}  # biases and norm weights
         self.own: set[str] = set()  # the names that are in the layers' layout
         self.others: list[str] = []  # not of the experts, or not of the model at all
+        self.excluded: dict[str, dict[str, list[Stack]]] = {}  # by module and leaf
         self._have: set[str] = set()
         converted: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
+        ours = {
+            module
+            for name, (module, leaf) in layout.own_names.items()
+            if own and leaf in WEIGHTS and name in tensors and tensors[name].dtype not in FLOATS
+        }
         for name in sorted(tensors, key=compat.natural_order):
             place = layout.locate(name)
-            if own and name in layout.own_names:
+            if name in layout.own_names and layout.own_names[name][0] in ours:
                 self._add_own(name, *layout.own_names[name])
             elif place.slot is not None:
                 self._add_split(name, place.module, place.key.rpartition(".")[2], place.slot)
@@ -72,6 +78,14 @@ class Reading:
                 raise ValueError(f"{entry} does not list {name}, which the model needs") from None
             raise
 
+    def exclude(self, modules: Iterable[str], format_of: Callable[[str], Format | None]) -> None:
+        """Move these modules' weights from `stacks` to `excluded`. They must be floats."""
+        for module in modules:
+            kept = {w: self.stacks.pop((module, w)) for w in WEIGHTS if (module, w) in self.stacks}
+            self.excluded[module] = kept
+            for stack in (stack for stacks in kept.values() for stack in stacks):
+                exclusion.check_floats(module, format_of(stack.name))
+
     def formats(self, weights: Weights, floats: Format) -> dict[str, Format]:
         """Of each experts module's layer, which `weights` then gives. Floats become `floats`."""
         names: dict[str, list[str]] = collections.defaultdict(list)
@@ -93,7 +107,8 @@ class Reading:
                 )
                 refuse(f"{' and '.join(each)} within one layer's experts")
         for pair in self.layout.tied_experts.items():
-            formats |= dict.fromkeys(pair, next(formats[m] for m in pair if m in formats))
+            if pair[0] not in self.excluded:
+                formats |= dict.fromkeys(pair, next(formats[m] for m in pair if m in formats))
         return formats
 
     def per_expert(self, module: str) -> bool:

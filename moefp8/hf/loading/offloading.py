@@ -22,7 +22,7 @@ class Offloading:
         stored = {module for module, _ in supplier.reading.stacks}
         self.stored_as = {module: module for module in stored}
         for pair in supplier.reading.layout.tied_experts.items():
-            if not stored.issuperset(pair):  # or else they may differ
+            if len(stored.intersection(pair)) == 1:  # if both are stored, they may differ
                 absent, present = sorted(pair, key=stored.__contains__)
                 ties.share(model.get_submodule(absent), model.get_submodule(present))
                 self.stored_as[absent] = present

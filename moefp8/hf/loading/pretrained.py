@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
@@ -33,16 +34,19 @@ def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     precision: str | None = None,
     format: str | None = None,
+    exclude: Iterable[str] = (),
+    expert_memory: int | str | None = None,
     *,
     batch_invariant: bool = False,
     expert_parallel: Any = False,
-    expert_memory: int | str | None = None,
     host_memory: int | str | None = None,
     **options: Any,
 ) -> Any:
     """Load a model with its experts as they are quantised. Float ones become `format`.
 
-    That is FP8 by default. `precision` is that of `QuantizedExperts`.
+    That is FP8 by default. The experts modules that match a glob pattern in `exclude` stay floats,
+    as do those that were excluded when the checkpoint was written.
+    `precision` is that of `QuantizedExperts`.
     `options` are those of transformers, such as `device_map`, `dtype` and `revision`.
     A PEFT adapter is loaded with its base model.
     With `expert_parallel`, True or a process group, each rank loads only its share of the experts.
@@ -51,7 +55,9 @@ def from_pretrained(
     for option, reason in _REFUSED.items():
         if options.pop(option, None) not in (None, False):
             raise ValueError(f"moefp8.from_pretrained does not support {option}: {reason}")
-    quantization = FP8ExpertsConfig(batch_invariant, precision, "fp8" if format is None else format)
+    quantization = FP8ExpertsConfig(
+        batch_invariant, precision, "fp8" if format is None else format, exclude
+    )
     offloading = None
     if expert_memory is not None:
         if expert_parallel:
@@ -65,11 +71,12 @@ def from_pretrained(
     dtypes = [options.pop(spelling, None) for spelling in ("dtype", "torch_dtype")]
     config = _config(source, options)
     target = format_named(quantization.format)
-    opened = open_model(source, config, options.get("key_mapping"), target)
+    opened = open_model(source, config, options.get("key_mapping"), target, quantization.exclude)
     weights, layout = opened.weights, opened.reading.layout
     adapter_name = options.pop("adapter_name", "default")
     adapter = source.adapter and Applier(source.adapter, layout, adapter_name)
-    ranks = Ranks(layout.forms, expert_parallel) if expert_parallel else None
+    forms = {n: form for n, form in layout.forms.items() if n not in opened.reading.excluded}
+    ranks = Ranks(forms, expert_parallel) if expert_parallel else None
     supplier = Supplier(weights, opened.reading, ranks.shares if ranks else {}, target)
     if format is not None:
         check_wish(target, supplier.formats.values(), source.name)

@@ -1,6 +1,6 @@
 """The hooks through which transformers loads straight into quantised modules."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from moefp8.core import checks
 from moefp8.core.formats import BLOCK_FP8, PRECISIONS, Format, format_named
 from moefp8.hf import compat
-from moefp8.hf.experts import WEIGHTS, ExpertsForm, owner, ties
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, exclusion, owner, ties
 from moefp8.hf.layout import ModelLayout
-from moefp8.hf.loading import on_load
+from moefp8.hf.loading import expanding, on_load
 from moefp8.hf.loading.adapter import guard_biases
 from moefp8.hf.saving import install_save, unloaded
 from moefp8.layers import FP8Linear, QuantizedExperts
@@ -28,16 +28,21 @@ class FP8ExpertsConfig(QuantizationConfigMixin):
 
     precision: str | None = None  # for the pickles of earlier versions
     format = "fp8"
+    exclude: tuple[str, ...] = ()
 
     def __init__(
-        self, batch_invariant: bool = False, precision: str | None = None, format: str = "fp8"
+        self,
+        batch_invariant: bool = False,
+        precision: str | None = None,
+        format: str = "fp8",
+        exclude: Iterable[str] = (),
     ) -> None:
         checks.flag("batch_invariant", batch_invariant)
         if precision is not None:
             checks.choice("precision", precision, PRECISIONS)
         self.quant_method: Any = METHOD
         self.batch_invariant, self.precision = batch_invariant, precision
-        self.format = format_named(format).name
+        self.format, self.exclude = format_named(format).name, exclusion.patterns(exclude)
 
     def options(self) -> dict[str, Any]:
         """For each layer."""
@@ -97,7 +102,11 @@ class FP8ExpertsQuantizer(HfQuantizer):
         supplier, settings = self.supplier, self.quantization_config.options()
         floats = format_named(self.quantization_config.format)
         layout = supplier.reading.layout if supplier else ModelLayout(model)
-        self.forms, tied = supplier.forms if supplier else layout.forms, layout.tied_experts
+        patterns = self.quantization_config.exclude
+        excluded = supplier.reading.excluded if supplier else layout.excluded(patterns)
+        forms = supplier.forms if supplier else layout.forms
+        self.forms = {name: form for name, form in forms.items() if name not in excluded}
+        exclusion.mark(model, excluded)
         if not supplier:
             for name, form in self.forms.items():
                 form.check(name, floats)
@@ -115,8 +124,9 @@ class FP8ExpertsQuantizer(HfQuantizer):
         compat.mend_float32_norms(model)
         if self.offloading:
             self.offloading.before_loading(model, supplier)
-        for follower, source in tied.items():
-            ties.declare(model, follower, source)
+        for follower, source in layout.tied_experts.items():
+            if follower in self.forms:
+                ties.declare(model, follower, source)
         for name in supplier.linears if supplier else ():
             model.set_submodule(name, _linear_placeholder(model.get_submodule(name)))
         for module in _fp8_modules(model):  # no initialiser may touch them
@@ -126,9 +136,7 @@ class FP8ExpertsQuantizer(HfQuantizer):
         """The supplier's experts are converted already."""
         if not self.supplier:
             return weight_conversions
-        return compat.without_converters_of(
-            weight_conversions, self.supplier.reading.layout.own_names
-        )
+        return compat.without_converters_of(weight_conversions, self.supplier.final_names())
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: Any) -> bool:
         return not self.supplier and owner(self.forms, param_name) is not None
@@ -164,6 +172,10 @@ class FP8ExpertsQuantizer(HfQuantizer):
         compat.allow_casts(model)  # our modules keep their weights out of a cast
         install_save(model)
         guard_biases(model)
+
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> Any:
+        """For `model.dequantize()`."""
+        return expanding.dequantize(model, dtype)
 
     def is_serializable(self) -> bool:
         """Not by transformers' code: `install_save` gives the model a save_pretrained that can."""

@@ -40,6 +40,7 @@ class Supplier:
         self.forms = {
             name: dataclasses.replace(form, experts=len(shares[name])) if name in shares else form
             for name, form in layout.forms.items()
+            if name not in reading.excluded
         }
         self.linears = {  # the modules that become FP8Linear, with their weights' stored names
             layout.locate(name).module: name
@@ -51,7 +52,7 @@ class Supplier:
         self.formats = reading.formats(weights, floats)
 
     def state(self, with_experts: bool = True) -> dict[str, Lazy]:
-        """Quantised weights have their final names. The others keep theirs, for transformers."""
+        """Experts and FP8 weights have their final names. The others are transformers' to name."""
         state, linears = {}, set(self.linears.values())
         for name in self.reading.others:
             if name not in linears:
@@ -62,7 +63,11 @@ class Supplier:
             make = functools.partial(self._experts, leaf)
             state |= _together(".".join(leaf), self.formats[leaf[0]], make)
         for leaf in self.reading.small:
-            state[".".join(leaf)] = Lazy(functools.partial(self._small, leaf))
+            if leaf[0] in self.forms:
+                state[".".join(leaf)] = Lazy(functools.partial(self._small, leaf))
+        for module in (module for module, kept in self.reading.excluded.items() if kept):
+            for name in self.reading.layout.forms[module].tensors:
+                state[f"{module}.{name}"] = Lazy(functools.partial(self._excluded, module, name))
         return state
 
     def on_host(self, module: str) -> list[Weight]:
@@ -77,6 +82,20 @@ class Supplier:
     def _device(self, leaf: Leaf) -> torch.device:
         found = compat.get_device(self.device_map, ".".join(leaf), valid_torch_device=True)
         return torch.device(found)
+
+    def final_names(self) -> list[str]:
+        """Those of the experts' tensors, which no conversion may take for stored ones."""
+        layout = self.reading.layout
+        kept = (f"{m}.{name}" for m in self.reading.excluded for name in layout.forms[m].tensors)
+        return [*layout.own_names, *kept]
+
+    def _excluded(self, module: str, name: str) -> Tensor:
+        form = self.reading.layout.forms[module]
+        leaf = form.tensors[name].leaf
+        if leaf in form.biases:
+            return self.weights.floats(self.reading.small[module, leaf])
+        matrices = self.weights.float_matrices(self.reading.excluded[module][leaf])
+        return form.restore(name, torch.stack(matrices).view(form.leaf_shape(leaf))).contiguous()
 
     def _linear(self, name: str) -> Weight:
         return self.weights.stacked([Stack(name)], 1, BLOCK_FP8).at(0)

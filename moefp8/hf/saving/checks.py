@@ -1,6 +1,6 @@
 """Refusing a save that would not load again as the same model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from moefp8.core import checks
 from moefp8.core.activation import Activation
 from moefp8.core.formats import BLOCK_FP8, Format
 from moefp8.hf import compat
-from moefp8.hf.experts import WEIGHTS
+from moefp8.hf.experts import WEIGHTS, ExpertsForm
 from moefp8.hf.layout import ModelLayout
 from moefp8.hf.source import Source, open_model
 from moefp8.layers import FP8Linear, QuantizedExperts
@@ -30,10 +30,15 @@ def formats_of(model: nn.Module) -> Formats:
     return formats
 
 
-def check_state(state: State, formats: Formats, layout: ModelLayout) -> None:
+def check_state(
+    state: State, formats: Formats, layout: ModelLayout, excluded: Collection[str]
+) -> None:
     """Raise unless the config describes these weights, so that they would load again."""
     sizes = {key: t.numel() for key, t in layout.state.items() if not layout.owner(key)}
     for module, form in layout.forms.items():
+        if module in excluded:
+            sizes |= {f"{module}.{n}": layout.state[f"{module}.{n}"].numel() for n in form.tensors}
+            continue
         for leaf in (*WEIGHTS, *form.biases):
             key, names = f"{module}.{leaf}", [f"{module}.{name}" for name in form.names(leaf)]
             if leaf in WEIGHTS and names[0] in state and key not in formats:
@@ -60,19 +65,22 @@ def check_state(state: State, formats: Formats, layout: ModelLayout) -> None:
             )
 
 
-def check_layers(model: nn.Module, layout: ModelLayout) -> None:
+def check_layers(model: nn.Module, layout: ModelLayout, excluded: Collection[str]) -> None:
     """The files hold a layer's tensors alone. Loading takes the rest from the config."""
     for name, form in layout.forms.items():
-        layer: Any = model.get_submodule(name)
-        settings = form.norm._asdict() if form.norm else {}
-        differing = [key for key, value in settings.items() if getattr(layer, key, None) != value]
-        if not _same_function(getattr(layer, "activation", None), form.activation):
-            differing.append("activation")
-        for key in differing:
+        for key in () if name in excluded else differences(model.get_submodule(name), form):
             raise ValueError(
                 f"cannot save {name}: its {key} is not that of the config, which it would be "
                 "loaded with"
             )
+
+
+def differences(layer: nn.Module, form: ExpertsForm) -> list[str]:
+    """The layer's settings that are not those of the module that it stands for."""
+    settings = form.norm._asdict() if form.norm else {}
+    differing = [key for key, value in settings.items() if getattr(layer, key, None) != value]
+    same = _same_function(getattr(layer, "activation", None), form.activation)
+    return differing if same else [*differing, "activation"]
 
 
 @torch.no_grad()

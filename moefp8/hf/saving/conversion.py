@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,10 @@ from moefp8.checkpoint.dialects import Quantized
 from moefp8.checkpoint.reader import DTYPES
 from moefp8.checkpoint.stored import Weights
 from moefp8.checkpoint.weights import Stack, relative_error
-from moefp8.checkpoint.writer import Contents, Entry
+from moefp8.checkpoint.writer import Contents, Entry, Private
 from moefp8.core.formats import Format, Weight, format_named
 from moefp8.hf import compat
-from moefp8.hf.experts import WEIGHTS
+from moefp8.hf.experts import WEIGHTS, exclusion
 from moefp8.hf.layout import Leaf, Reading
 from moefp8.hf.saving import unloaded
 from moefp8.hf.saving.output import Output
@@ -44,7 +44,7 @@ class Conversion:
     worst_error: float  # the norm of a matrix's rounding error over its own norm
     worst_tensor: str
     resumed_shards: int
-    private: str | None  # why only moefp8 is known to read the result
+    private: Private | None  # why transformers cannot read the result
 
     def __str__(self) -> str:
         lines = [
@@ -56,7 +56,7 @@ class Conversion:
         if self.resumed_shards:
             lines.append(f"Resumed an earlier run, which had written {self.resumed_shards} shards")
         if self.private:
-            lines.append(f"Only moefp8 is known to read this checkpoint, because {self.private}")
+            lines.append(str(self.private))
         return "\n".join(lines)
 
 
@@ -64,6 +64,7 @@ def convert(
     name_or_folder: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     format: str = "fp8",
+    exclude: Iterable[str] = (),
     *,
     linears: bool = False,
     verbose: bool = True,
@@ -72,6 +73,7 @@ def convert(
 ) -> Conversion:
     """Write a BF16, FP16 or FP32 checkpoint again, with its experts in `format`.
 
+    The experts modules that match a glob pattern in `exclude` stay as they are.
     `linears` also puts the other linear layers whose sizes are multiples of 128 in FP8, but no
     router and not the output head. `verbose` shows progress and prints the result.
     `download_options` are those of transformers, such as `revision` and `token`.
@@ -89,7 +91,7 @@ def convert(
         )
     if source.adapter:
         warnings.warn(f"the adapter in {source.files.folder} is not applied", stacklevel=2)
-    if (opened := open_floats(source, target)) is None:
+    if (opened := open_floats(source, target, exclusion.patterns(exclude))) is None:
         kind = " and ".join(sorted(own.title for own in source.expected().experts)) or "quantised"
         raise ValueError(f"{source.name} is {kind} already: load it with moefp8.from_pretrained")
     weights, reading = opened.weights, opened.reading
@@ -99,7 +101,7 @@ def convert(
         "format": reader.VERSION,
         "source": [[str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns] for f in files],
         "config": repr(source.settings),
-        "options": [linears, shard_bytes, target.name],
+        "options": [linears, shard_bytes, target.name, list(reading.excluded)],
         "shards": [[name, len(entries)] for name, entries in shards.items()],
     }
     checkpoint = weights.checkpoint
@@ -207,7 +209,7 @@ class _Plan:
         for name, weight in self.output.linears.items():
             add(name, weight.size, self._spelt, [Stack(name)], [(weight, weight.whole)], 1)
         for leaf, name in reading.small.items():
-            if (leaf[0], WEIGHTS[0]) not in self.output.experts:
+            if leaf[0] not in reading.excluded and (leaf[0], WEIGHTS[0]) not in self.output.experts:
                 add(name, count(name), self._small, leaf)
         done = {*entries, *(stack.name for stacks in reading.stacks.values() for stack in stacks)}
         self.kept = {}  # the floats that stay, with their ranks

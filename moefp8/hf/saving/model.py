@@ -19,7 +19,7 @@ from moefp8.checkpoint.dialects import Misfit
 from moefp8.checkpoint.reader import Stored
 from moefp8.checkpoint.writer import Contents, Entry
 from moefp8.hf import compat, methods
-from moefp8.hf.experts import WEIGHTS
+from moefp8.hf.experts import WEIGHTS, exclusion
 from moefp8.hf.layout import ModelLayout, Reading
 from moefp8.hf.saving import checks, origin, unloaded
 from moefp8.hf.saving.checks import Formats, State
@@ -28,6 +28,7 @@ from moefp8.hf.source.architecture import (
     QUANTIZATION_KEYS,
     build_config,
     float_config,
+    mark_excluded,
     model_class,
     sections,
     skeleton_of,
@@ -52,6 +53,12 @@ def install_save(model: nn.Module) -> None:
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             methods.override(part, "save_pretrained", save_pretrained)
+
+
+def uninstall_save(model: nn.Module) -> None:
+    for part in model.modules():
+        methods.withdraw(part, "save_pretrained", save_pretrained)
+        origin.forget(part)
 
 
 def save_pretrained(
@@ -146,38 +153,44 @@ def _generation_settings(model: Any) -> dict[str, Any]:
 def _plans(model: PreTrainedModel, state: State) -> Iterator[Plan]:
     """The best first: as the model's own files were, as a standard has it, or in our layout."""
     config, layout = float_config(model.config), ModelLayout(skeleton_of(model))
-    formats = checks.formats_of(model)
-    checks.check_state(state, formats, layout)
-    checks.check_layers(model, layout)
+    formats, excluded = checks.formats_of(model), exclusion.marked(model)
+    checks.check_state(state, formats, layout, excluded)
+    checks.check_layers(model, layout, excluded)
     config.dtype = layout.main_dtype((key, t.dtype, t.numel()) for key, t in state.items())
     config.architectures = [type(model).__name__]
     settings = json.loads(config.to_json_string())
     source = origin.recall(model)
     if source and (entries := source.entries(model, layout, state, formats)):
-        own = source.settings
+        own = dict(source.settings)
         if not _describes(own, config, model):
             found = (
                 {k: part[k]} for part in sections(own) for k in QUANTIZATION_KEYS if part.get(k)
             )
             own = settings | next(found, {})
+        mark_excluded(own, excluded)
         yield Plan(layout, Contents(entries), own, source.files, source.unused)
 
-    stored = _stored(model, layout, state, formats)
+    stored = _stored(model, layout, state, formats, excluded)
     headers = {n: Stored(Path("the model"), "", tuple(t.shape), False) for n, t in stored.items()}
     layout.locate_all(headers)
     try:
         reading = Reading(layout, headers)
     except ValueError as error:
         raise ValueError(f"cannot save this model, which would not load again: {error}") from None
+    reading.exclude(excluded, lambda name: None)
     linears = [name for name in reading.others if stored[name].is_meta]
     for name in linears:
         if not layout.locate(name).known or layout.locate(name).pattern:
             raise ValueError(f"cannot save {name} in FP8: transformers reshapes it as it loads")
-    floats = {name: stored[name] for name in reading.others if not stored[name].is_meta}
+    floats = {name: tensor for name, tensor in stored.items() if not tensor.is_meta}
     ranks, left = {name: t.dim() for name, t in floats.items()}, _unloaded(model)
     names = layout.float_linears(ranks, (layout.locate(name).module for name in linears))
     names += (n for n in (left.float_linears if left else ()) if not layout.knows(f"{n}.weight"))
-    modules = {module: formats[f"{module}.{WEIGHTS[0]}"] for module in layout.forms}
+    modules = {
+        module: formats[f"{module}.{WEIGHTS[0]}"]
+        for module in layout.forms
+        if module not in excluded
+    }
     for misfit in (None, "its scales are not such as compressed-tensors holds"):
         output = Output(reading, modules, linears, misfit)
         output.describe(settings, names, left.names if left else ())
@@ -197,16 +210,22 @@ def _describes(settings: dict[str, Any], config: PreTrainedConfig, model: nn.Mod
 
 
 def _stored(
-    model: PreTrainedModel, layout: ModelLayout, state: State, formats: Formats
+    model: PreTrainedModel,
+    layout: ModelLayout,
+    state: State,
+    formats: Formats,
+    excluded: Collection[str],
 ) -> dict[str, Tensor]:
     """Undo the conversions that loading made. Quantised weights take part by shape alone."""
     plain = {key: state[key] for key in layout.state if not layout.owner(key)}
+    names = (f"{module}.{name}" for module in excluded for name in layout.forms[module].tensors)
+    plain |= {key: state[key] for key in names}
     floats = {key: tensor for key, tensor in plain.items() if key not in formats}
     shapes = {key: tensor for key, tensor in layout.state.items() if key not in floats}
     copies = [
         follower
         for follower, first in layout.tied_experts.items()
-        if _shared(state, follower, first)
+        if follower not in excluded and _shared(state, follower, first)
     ]
     shapes = {k: t for k, t in shapes.items() if (layout.owner(k) or [None])[0] not in copies}
     floats = compat.remove_tied_weights_from_state_dict(floats, model)
@@ -239,6 +258,8 @@ def _entries(output: Output, state: State, floats: State) -> list[Entry]:
             groups[key] = {name: state[name] for name in output.formats[module].names(key)}
     for (module, leaf), name in reading.small.items():
         key, form = f"{module}.{leaf}", layout.forms[module]
+        if module in reading.excluded:
+            continue
         if (module, WEIGHTS[0]) in output.experts:  # under the model's name, and so in its order
             groups[key] = {name: form.restore(form.names(leaf)[0], state[key])}
         else:

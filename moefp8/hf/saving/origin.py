@@ -16,7 +16,7 @@ from moefp8.checkpoint import dialects, scales
 from moefp8.checkpoint.dialects import Quantized, Spelling
 from moefp8.checkpoint.dialects.base import Kept
 from moefp8.checkpoint.formats import Declared
-from moefp8.checkpoint.reader import DTYPES, Stored
+from moefp8.checkpoint.reader import DTYPES, OWN_INDEX, Stored
 from moefp8.checkpoint.stored import Weights
 from moefp8.checkpoint.weights import Stack
 from moefp8.checkpoint.writer import Entry
@@ -145,10 +145,15 @@ def recall(model: nn.Module) -> Origin | None:
     return vars(model).get(_KEPT)
 
 
+def forget(model: nn.Module) -> None:
+    vars(model).pop(_KEPT, None)
+
+
 def remember(model: nn.Module, weights: Weights, reading: Reading, source: Source) -> None:
     """Does nothing if loading changed a tensor beyond recall. Saving then starts afresh."""
     layout, formats, read = reading.layout, formats_of(model), weights.checkpoint.read
-    if weights.requantized or reading.own or not source.quantization():
+    ours = reading.own or weights.checkpoint.entry.name == OWN_INDEX  # which a fresh start repeats
+    if weights.requantized or ours or not source.quantization():
         return
     records: list[Plain | Expanded | Coded] = []
     for (module, leaf), stacks in reading.stacks.items():
@@ -157,13 +162,19 @@ def remember(model: nn.Module, weights: Weights, reading: Reading, source: Sourc
             if (stored := weights.quantized.get(stack.name)) is None:
                 return
             records.append(Coded(f"{module}.{leaf}", stored, stack, rows, stored.to_keep(read)))
+    floats = [s.name for kept in reading.excluded.values() for each in kept.values() for s in each]
     for small, name in reading.small.items():
+        if small[0] in reading.excluded:
+            floats.append(name)
+            continue
         columns = torch.arange(weights.tensors[name].shape[-1], device="cpu")
         order = reading.in_layer_order(small, columns[None])[0].argsort()
         records.append(Plain(".".join(small), weights.listing.spelt(name), order))
     converted = set()
-    for name in filter(layout.knows, reading.others):
+    for name in filter(layout.knows, (*reading.others, *floats)):
         place, stored = layout.locate(name), weights.quantized.get(name)
+        if place.slot is not None:  # no conversion of transformers' would give it back
+            return
         key = name if place.pattern else place.key
         if place.pattern:
             converted |= {*layout.conversions.targets(place.key, place.pattern)}

@@ -1,7 +1,7 @@
 """The names and the dialect in which quantised weights are written, if they have none yet.
 
-FP8 alone is written as DeepSeek-V3's. With four bits, all is written as compressed-tensors does,
-which gives each expert linear layers of its own. What neither can hold keeps the layer's layout.
+FP8 alone is written as DeepSeek-V3's. With four bits, all is written as compressed-tensors does.
+Both give each expert linear layers of its own. What neither can hold keeps the layer's layout.
 """
 
 import collections
@@ -14,11 +14,12 @@ from moefp8.checkpoint import dialects
 from moefp8.checkpoint.dialects import Misfit, Quantized
 from moefp8.checkpoint.dialects.fp8 import ScaledFP8
 from moefp8.checkpoint.weights import Stack
+from moefp8.checkpoint.writer import Private
 from moefp8.core.constants import SCALE_BLOCK
 from moefp8.core.formats import BLOCK_FP8, SCALE_SUFFIX, Format
 from moefp8.hf.experts import BIASES, GATE_UP, WEIGHTS
 from moefp8.hf.layout import Leaf, Reading
-from moefp8.hf.source.architecture import mark_fp8_experts
+from moefp8.hf.source.architecture import mark_excluded, mark_fp8_experts, stop_transformers
 
 _EXPERT = re.compile(r".*?\.(\d+)\.(?:\w+\.)*experts\.\d+\.\w+")  # by its layer's number
 _FUSED = re.compile(rf"(.+\.experts)\.({'|'.join(WEIGHTS)})")
@@ -40,27 +41,30 @@ class Output:
         """
         self.reading, self.formats, linears = reading, formats, list(linears)
         self.compressed = set(formats.values()) != {BLOCK_FP8}
-        self.private: str | None = None  # why only moefp8 is known to read the result
+        self.private: Private | None = None
         try:
             if misfit:
                 raise Misfit(misfit)
-            self.experts = self._all_experts()
+            self.experts = self._spelt_experts(reading.stacks)
         except Misfit as reason:
-            self.compressed, self.private = False, str(reason)
-            self.experts = self._all_experts()
+            self.compressed, self.private = False, Private(str(reason))
+            self.experts = self._spelt_experts(filter(self._stays, reading.stacks))
         shapes = reading.tensors
         self.linears = {name: self._spelt(name, shapes[name].shape, BLOCK_FP8) for name in linears}
-        self.private = self.private or self._private_reason()
+        self.private = self.private or self._beyond_transformers()
 
-    def _all_experts(self) -> dict[Leaf, list[tuple[Quantized, Stack]]]:
+    def _stays(self, leaf: Leaf) -> bool:
+        """Whether the source's tensors can be FP8 as they lie."""
+        is_fp8 = not self.compressed and self.formats[leaf[0]] == BLOCK_FP8
+        return is_fp8 and self.reading.per_expert(leaf[0])
+
+    def _spelt_experts(self, leaves: Iterable[Leaf]) -> dict[Leaf, list[tuple[Quantized, Stack]]]:
         return {
             leaf: [
                 (self._spelt(stack.name, self._shape(leaf, stack), self.formats[leaf[0]]), stack)
-                for stack in (self._linear_layers(leaf) if self.compressed else stacks)
+                for stack in self._linear_layers(leaf)
             ]
-            for leaf, stacks in self.reading.stacks.items()
-            if self.compressed
-            or (self.formats[leaf[0]] == BLOCK_FP8 and self.reading.per_expert(leaf[0]))
+            for leaf in leaves
         }
 
     def _shape(self, leaf: Leaf, stack: Stack) -> tuple[int, int]:
@@ -76,6 +80,8 @@ class Output:
         """The source's own, or else those into which quantisation tools split fused experts."""
         layout, stacks = self.reading.layout, self.reading.stacks[leaf]
         form = layout.forms[leaf[0]]
+        if self._stays(leaf):
+            return stacks
         if set(form.biases) & set(BIASES):
             raise Misfit("its experts have biases")
         if all(len(self.reading.tensors[s.name].shape) == 2 and s.count == 1 for s in stacks):
@@ -83,10 +89,9 @@ class Output:
             if turned or (self.formats[leaf[0]] == BLOCK_FP8 and stacks[0].packing.parts > 1):
                 raise Misfit("its experts are no plain linear layers")
             return stacks
-        name = stacks[0].name
-        block = name.partition(".experts.")[0] if ".experts." in name else name.rsplit(".", 2)[0]
+        module = _stored_module(stacks[0].name)
         words = ("gate", "up")[-form.parts(GATE_UP) :] if leaf[1] == GATE_UP else ("down",)
-        names = [f"{block}.experts.{e}.{w}_proj.weight" for e in range(form.experts) for w in words]
+        names = [f"{module}.{e}.{w}_proj.weight" for e in range(form.experts) for w in words]
         if layout.locate(names[0]).module != leaf[0] or not layout.knows(names[0]):
             raise Misfit("its experts are fused into 3-D tensors")
         return [Stack(name, slots={(0, 0): slot}) for slot, name in enumerate(names)]
@@ -95,34 +100,55 @@ class Output:
         experts = (weight for each in self.experts.values() for weight, _ in each)
         return [*experts, *self.linears.values()]
 
-    def _private_reason(self) -> str | None:
-        if self.experts.keys() != self.reading.stacks.keys():
-            return "its experts are fused into 3-D tensors"
-        for weight in self._weights():
+    def _beyond_transformers(self) -> Private | None:
+        """Why transformers would misread these standard files, with no error."""
+        weights, layout = self._weights(), self.reading.layout
+        for weight in weights:
             if weight.format == BLOCK_FP8 and any(size % SCALE_BLOCK for size in weight.shape):
-                return f"{weight.name} has a size that is no multiple of {SCALE_BLOCK}"
+                return Private(f"{weight.name} has a size that is no multiple of {SCALE_BLOCK}")
+        if any(layout.locate(weight.name).slot is not None for weight in weights):
+            return Private("transformers takes this model's experts only as floats", vllm=True)
+        own, *others = {weight.format for weight in weights}
+        if self.compressed and (others or self.reading.excluded):
+            return Private("transformers misreads four bits beside other formats", vllm=True)
+        for field in own.fields[2:]:
+            return Private(f"transformers does not read {own.title}'s {field.name}", vllm=True)
         return None
 
     def describe(
         self, settings: dict[str, Any], float_linears: Iterable[str], unloaded: Iterable[str]
     ) -> None:
         """Give config.json its quantization_config. `unloaded` are tensors carried as they are."""
-        names, small = sorted(set(float_linears)), set(self.formats.values()) - {BLOCK_FP8}
+        small, excluded = set(self.formats.values()) - {BLOCK_FP8}, self.reading.excluded
+        floats = {found[1] for name in unloaded if (found := _FUSED.fullmatch(name))}
+        for module, kept in excluded.items():
+            floats |= {module, *(_stored_module(s.name) for each in kept.values() for s in each)}
+        names = sorted({*float_linears, *floats})
         if not small:
             mark_fp8_experts(settings)
+        mark_excluded(settings, excluded)
+        stop_transformers(settings, bool(self.private))
         if self.compressed:
-            fused = {found[1] for name in unloaded if (found := _FUSED.fullmatch(name))}
-            names += (rf"re:{re.escape(module)}\..*" for module in sorted(fused))
+            names += (rf"re:{re.escape(module)}\..*" for module in sorted(floats))
             settings["quantization_config"] = _compressed_config(self._weights(), names)
             return
+        # vLLM builds these under another name, and would take them for FP8.
+        names += [name.replace(".mamba.", ".mixer.") for name in names if ".mamba." in name]
+        standard = self.experts.keys() == self.reading.stacks.keys()
         settings["quantization_config"] = {
             "quant_method": "fp8",
             "fmt": "e4m3",
-            "activation_scheme": "dynamic",
+            "activation_scheme": "dynamic" if standard else "moefp8",  # at which servers stop
             "weight_block_size": [SCALE_BLOCK, SCALE_BLOCK],
             "modules_to_not_convert": names,  # as transformers spells it
             "ignored_layers": names,  # as vLLM and SGLang do
         } | ({"expert_dtype": min(own.name for own in small)} if small else {})
+
+
+def _stored_module(name: str) -> str:
+    """The experts module, as files name it, that holds this stored tensor."""
+    block = name.partition(".experts.")[0] if ".experts." in name else name.rsplit(".", 2)[0]
+    return f"{block}.experts"
 
 
 def _compressed_config(weights: Iterable[Quantized], ignored: list[str]) -> dict[str, Any]:

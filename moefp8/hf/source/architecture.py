@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from moefp8.checkpoint.reader import CONFIG
 from moefp8.hf import compat
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+EXCLUDED = "moefp8_exclude"  # the experts modules that stay floats
+_WEIGHTS_FILE = "transformers_weights"
+_STOP = "none that transformers can read. Load this checkpoint with moefp8.from_pretrained"
 # Far above any real model. Building one beyond them would take minutes, or all the memory.
 LIMITS = {
     r"(num|n)_(\w+_)?layers|(en|de)coder_layers|depth": 1024,
@@ -39,6 +42,8 @@ def without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
     for section in sections(settings):
         for key in QUANTIZATION_KEYS:
             section.pop(key, None)
+    mark_excluded(settings, ())
+    stop_transformers(settings, False)
     return settings
 
 
@@ -47,7 +52,23 @@ def float_config(config: PreTrainedConfig) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+    mark_excluded(vars(config), ())
+    stop_transformers(vars(config), False)
     return config
+
+
+def mark_excluded(settings: dict[str, Any], modules: Iterable[str]) -> None:
+    settings.pop(EXCLUDED, None)
+    if names := list(modules):
+        settings[EXCLUDED] = names
+
+
+def stop_transformers(settings: dict[str, Any], stop: bool) -> None:
+    """transformers refuses a name that is no weights file's, and its error quotes that name."""
+    if stop:
+        settings[_WEIGHTS_FILE] = _STOP
+    elif settings.get(_WEIGHTS_FILE) == _STOP:
+        del settings[_WEIGHTS_FILE]
 
 
 def mark_fp8_experts(settings: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from moefp8.checkpoint.formats import Declared
 from moefp8.checkpoint.reader import ADAPTER_CONFIG, CONFIG, Checkpoint, read_json
 from moefp8.core.formats import BLOCK_FP8
 from moefp8.hf.source.adapter import Adapter
-from moefp8.hf.source.architecture import QUANTIZATION_KEYS, build_config, sections
+from moefp8.hf.source.architecture import EXCLUDED, QUANTIZATION_KEYS, build_config, sections
 from moefp8.hf.source.repository import OPTIONS, UNCACHED, Repository
 
 WEIGHT_FILES = (
@@ -63,6 +63,13 @@ class Source:
     def quantization(self) -> dict[str, Any] | None:
         """What the config says, which may be out of date."""
         return self._quantization()[0]
+
+    def excluded(self) -> list[str]:
+        """The experts modules that were left as floats when the checkpoint was written."""
+        names = self.settings.get(EXCLUDED) or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"{EXCLUDED} in {self.folder / CONFIG} must list names, got {names!r}")
+        return names if self.quantization() else []
 
     def quantization_files(self) -> dict[str, dict[str, Any]]:
         """What tools say of the format in files of their own."""

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -22,13 +23,15 @@ class Opened(NamedTuple):
     adapter: Adapter | None
 
 
-def open_floats(source: Source, floats: Format = BLOCK_FP8) -> Opened | None:
+def open_floats(
+    source: Source, floats: Format = BLOCK_FP8, exclude: Sequence[str] = ()
+) -> Opened | None:
     """None if the checkpoint is quantised, which is told before the download where it can be."""
     source.declared()
     config = source.config()[0]
     if source.lists_scales():
         return None
-    opened = open_model(source, config, floats=floats)
+    opened = open_model(source, config, floats=floats, exclude=exclude)
     return None if opened.weights.quantized else opened
 
 
@@ -37,16 +40,31 @@ def open_model(
     config: PreTrainedConfig,
     key_mapping: dict[str, str] | None = None,
     floats: Format = BLOCK_FP8,
+    exclude: Sequence[str] = (),
 ) -> Opened:
     """Refuse what the config rules out, then fetch the weights and check all their headers.
 
-    `floats` is what float experts are to become.
+    `floats` is what float experts are to become, but for those that `exclude` or the config names.
     """
     declared = source.declared()
     whole = ModelLayout(skeleton(config), key_mapping)
+    excluded = whole.excluded(exclude, source.excluded())
     for name, form in () if declared.experts else whole.forms.items():
-        form.check(name, floats)
-    checkpoint = source.checkpoint()
+        if name not in excluded:
+            form.check(name, floats)
+    opened = _read(source, config, whole, key_mapping)
+    layout = opened.reading.layout
+    if layout.forms.keys() != whole.forms.keys():
+        excluded = layout.excluded(exclude, source.excluded())
+    opened.reading.exclude(excluded, opened.weights.format_of)
+    return opened
+
+
+def _read(
+    source: Source, config: PreTrainedConfig, whole: ModelLayout, key_mapping: dict[str, str] | None
+) -> Opened:
+    """As the model `whole`, or as another of the config's that fits the tensors better."""
+    declared, checkpoint = source.declared(), source.checkpoint()
 
     def read(config: PreTrainedConfig, layout: ModelLayout) -> Opened:
         layout.locate_all(checkpoint.tensors)
@@ -79,5 +97,5 @@ def open_model(
         if leaves_out(part):
             raise
         kind = type(part.skeleton).__name__
-        warnings.warn(f"{missing}, so it is read as the text-only {kind}", stacklevel=3)
+        warnings.warn(f"{missing}, so it is read as the text-only {kind}", stacklevel=4)
         return opened

@@ -31,9 +31,16 @@ from four_bits import (
     pack_quantized,
     rewrite,
 )
-from helpers import row_error
+from helpers import row_error, same_bits
 from safetensors.torch import load_file
-from tiny_models import assert_same_model, expert_layers, plain_load, saved_model
+from tiny_models import (
+    assert_same_model,
+    expert_layers,
+    logits,
+    plain_load,
+    saved_model,
+    typical_error,
+)
 
 import moefp8
 
@@ -102,6 +109,18 @@ def test_an_update_is_saved_though_the_files_could_not_hold_it(name, folder):
         moefp8.update_weights(model, {key: t for key, t in new.items() if part in key})
         model.save_pretrained(folder)
         assert_same_model(load(folder), model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WRITERS)
+def test_on_a_gpu(name, folder, tmp_path):
+    write, config, _ = WRITERS[name]
+    expanded = float_model(folder, rewrite(folder, write, config, others=write))
+    model = moefp8.from_pretrained(folder, device_map="cuda")
+    assert typical_error(logits(model).cpu(), logits(expanded)) < 0.02
+    model.save_pretrained(tmp_path / "saved")
+    before, after = read_tensors(folder), read_tensors(tmp_path / "saved")
+    assert after.keys() == before.keys() and all(same_bits(t, after[n]) for n, t in before.items())
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -270,7 +289,8 @@ def test_what_is_saved_is_the_model_as_it_is_now(change, folder, tmp_path):
     model.save_pretrained(folder)
     as_it_was = change not in ("attention", "global scale")
     assert (folder / "hf_quant_config.json").exists() == as_it_was
-    assert bool(list(folder.glob("moefp8*"))) == (change == "global scale")
+    own_layout = "model.layers.1.mlp.experts.down_proj" in read_tensors(folder)
+    assert own_layout == (change == "global scale")
     got, expected = values_of(moefp8.from_pretrained(folder)), values_of(model)
     for key in expected:  # compressed-tensors holds a global scale's reciprocal
         assert row_error(got[key], expected[key]) <= 2e-7 * (change == "attention"), key
