@@ -23,7 +23,7 @@ from vllm_layers import (
 from moefp8.serving import plugin
 from moefp8.serving.experts import Moefp8StandardExperts
 
-LAYERS, HIDDEN, TOP_K, BATCH, PROMPT = 2, 512, 4, 4, 48
+LAYERS, HIDDEN, TOP_K, BATCH, PROMPT = 3, 512, 4, 4, 48
 CONFIG = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -43,6 +43,11 @@ FLOATS = ["lm_head"] + [
     f"model.layers.{i}.{name}"
     for i in range(LAYERS)
     for name in ("mlp.gate", *(f"self_attn.{x}_proj" for x in "qkvo"))
+]
+FLOATS += [
+    f"model.layers.2.mlp.experts.{e}.{name}_proj"
+    for e in range(16)
+    for name in ("gate", "up", "down")
 ]
 QUANTIZATIONS = {
     "fp8": {
@@ -84,7 +89,7 @@ class Recorder:
 
 
 def start(quantization, folder, monkeypatch):
-    """The engine and its layers. The second layer is clamped, which no Qwen's config can say."""
+    """The engine and our layers. The second is clamped, which no Qwen's config can say."""
     from vllm.model_executor.models import qwen3_moe
 
     factory, limits = qwen3_moe.FusedMoEFactory, itertools.cycle([None, 1.0])
@@ -105,7 +110,8 @@ def start(quantization, folder, monkeypatch):
     plugin.register()
     llm = LLM(str(folder), **ENGINE)
     (model,) = llm.apply_model(lambda model: model)
-    layers = [module for module in model.modules() if hasattr(module, "w13_weight")]
+    *layers, left = [module for module in model.modules() if hasattr(module, "w13_weight")]
+    assert left.w13_weight.dtype == torch.bfloat16 and left.moefp8_declined
     redraw(model, layers)
     return llm, layers
 
@@ -136,7 +142,6 @@ def weights_of(layer):
 @pytest.mark.parametrize("name", QUANTIZATIONS)
 def test_each_layer_is_close_to_float32_eagerly_and_from_a_graph(name, tmp_path, monkeypatch):
     llm, layers = start(QUANTIZATIONS[name], tmp_path, monkeypatch)
-    assert len(layers) == LAYERS
     prompts = [{"prompt_token_ids": row} for row in torch.randint(1024, (BATCH, PROMPT)).tolist()]
     for new_tokens, from_a_graph in ((1, False), (4, True)):
         sampling = SamplingParams(
