@@ -19,8 +19,17 @@ def block_fp8(n, k):
     return weight.dequantize(), {"weight": weight.data, "weight_scale_inv": weight.scale}
 
 
+def bf16(n, k):
+    """Exact in FP8, so that quantising it on load changes nothing."""
+    data, scale = moefp8.quantize_weight(block_fp8(n, k)[0])
+    matrix = moefp8.FP8Tensor(data, scale.log2().round().exp2()).dequantize()
+    return matrix, {"weight": matrix.bfloat16()}
+
+
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 ALL = KINDS | {"fp8": Kind("Fp8", "fp8", block_fp8, FP8 | {"ignored_layers": FLOATS})}
+
+ALL["on-load"] = Kind("Online", "fp8", bf16, None)
 
 
 def addresses(layer):
@@ -47,13 +56,21 @@ def move_experts(layers):
     return order
 
 
+@pytest.fixture(autouse=True)
+def eager():
+    with torch.compiler.set_stance("force_eager"):  # vLLM compiles its quantiser
+        yield
+
+
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])
 def test_weights_are_reloaded_after_a_deep_sleep_and_then_moved(name, mode, tmp_path, monkeypatch):
     """On 4 ranks, so that most formats have padding."""
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
-    kind, inter = ALL[name], 288 if name == "gpt-oss" else 768
-    weights, config = save(kind, tmp_path, inter), configure(tmp_path, "channels", 4, "bf16")
+    kind, inter = ALL[name], {"gpt-oss": 288, "on-load": 1024}.get(name, 768)
+    flags = {"quantization": "online", "on_load": {"moe": "fp8_per_block"}}
+    weights = save(kind, tmp_path, inter)
+    config = configure(tmp_path, "channels", 4, "bf16", **({} if kind.quantization else flags))
     models = [load(config, rank) for rank in range(4)]
     layers = [expert_layers(model)[0] for model in models]
     assert reloads_directly(models[0]) == (mode == "direct")

@@ -33,7 +33,8 @@ CLIENTS, PATIENCE = 32, 400
 FLAGS = (
     f"--host 127.0.0.1 --moe-backend moefp8 --max-model-len 1024 --max-num-seqs {CLIENTS} "
     f"--gpu-memory-utilization 0.1 --kv-cache-memory-bytes {2**30} --no-enable-prefix-caching "
-    "--no-enable-extensible-kv-cache -cc.mode 0 -cc.cudagraph_mode FULL_DECODE_ONLY"
+    "--no-enable-extensible-kv-cache -cc.mode 0 -cc.cudagraph_mode FULL_DECODE_ONLY "
+    "--enable-sleep-mode"
 )
 
 
@@ -48,11 +49,10 @@ def bf16(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bf16")
     tensors = {name: t for file in files for name, t in load_file(file).items()}
     for name in [name for name in tensors if f"{name}_scale_inv" in tensors]:
-        weight = moefp8.FP8Tensor(tensors.pop(name), tensors.pop(f"{name}_scale_inv"))
+        weight = moefp8.FP8Tensor(*(tensors.pop(n).cuda() for n in (name, f"{name}_scale_inv")))
         linear = "input_linear" if name.endswith("gate_up_proj") else "output_linear"
-        tensors[f"{name.partition('.experts')[0]}.{linear}.weight"] = weight.dequantize(
-            torch.bfloat16
-        )
+        floats = weight.dequantize(torch.bfloat16).cpu()
+        tensors[f"{name.partition('.experts')[0]}.{linear}.weight"] = floats
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
     source.tokenizer().save_pretrained(folder)
@@ -148,7 +148,7 @@ def serve(folder, work, flags, expected):
     ],
     ids=["fp8", "int4"],
 )
-def test_granite_answers_many_clients_and_keeps_its_perplexity(
+def test_granite_answers_many_clients_keeps_its_perplexity_and_wakes_the_same(
     weights, flags, expected, most, request, tmp_path
 ):
     sums = list(itertools.product(range(12, 44, 4), range(21, 45, 3)))
@@ -156,16 +156,11 @@ def test_granite_answers_many_clients_and_keeps_its_perplexity(
         with ThreadPoolExecutor(CLIENTS) as pool:
             right = sum(pool.map(server.adds, sums))
         perplexity = server.perplexity()
-    print(f"{expected}: {right} of {len(sums)} sums, and a perplexity of {perplexity:.3f}")
-    assert right >= 0.9 * len(sums)
-    assert 0.98 <= perplexity / BF16_PERPLEXITY <= most
+        print(f"{expected}: {right} of {len(sums)} sums, and a perplexity of {perplexity:.3f}")
+        assert right >= 0.9 * len(sums)
+        assert 0.98 <= perplexity / BF16_PERPLEXITY <= most
 
-
-def test_graphs_give_the_same_text_after_either_sleep(int4, tmp_path):
-    flags = "--enable-sleep-mode --additional-config.moefp8.precision fp8"
-    with serve(int4, tmp_path, flags, "INT4 at precision fp8") as server:
-
-        def text():
+        def text():  # from the graphs that were captured at start-up
             return server.complete("The capital of France is", max_tokens=8)["text"]
 
         before = text()

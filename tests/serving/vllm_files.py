@@ -280,7 +280,8 @@ def save(kind, folder, inter=256, **changes):
     config, weights, tensors = kind.model(kind.write, inter)
     config |= {"dtype": "bfloat16", "num_hidden_layers": 1, "hidden_size": HIDDEN}
     config |= {"vocab_size": VOCABULARY, "num_experts_per_tok": 2}
-    config |= {"quantization_config": kind.quantization, **changes}
+    config |= {"quantization_config": kind.quantization} if kind.quantization else {}
+    config |= changes
     (folder / "config.json").write_text(json.dumps(config))
     save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
     return weights

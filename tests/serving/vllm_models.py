@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from vllm import ModelRegistry
 from vllm.config import KernelConfig, LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config.quantization import resolve_quantization_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import moe_wna16
@@ -66,6 +67,7 @@ def configure(
     load_format="safetensors",
     runner="auto",
     quantization=None,
+    on_load=None,
     **options,
 ):
     start_worker()
@@ -78,6 +80,7 @@ def configure(
                 str(folder),
                 runner=runner,
                 quantization=quantization,
+                quantization_config=on_load and resolve_quantization_config(quantization, on_load),
                 skip_tokenizer_init=True,
                 max_model_len=64,
                 enforce_eager=True,
