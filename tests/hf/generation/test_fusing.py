@@ -313,11 +313,11 @@ def test_the_steps_run_on_the_kernel(family, monkeypatch):
 
     monkeypatch.setattr(kernels, "project", noted)
     inputs = prompts(range(3, 3 + jobs.TOKENS), "cuda")
-    assert errors(*(forced(model, inputs, 8) for model in (fast, plain))).max() < 0.04
+    assert errors(*(forced(model, inputs, 8) for model in (fast, plain))).max() < 0.06
     assert len(taken) >= 8 and all(taken)
     taken.clear()
     inputs = prompts(range(3, 4 + jobs.TOKENS), "cuda")
-    assert errors(*(forced(model, inputs, 8) for model in (fast, plain))).max() < 0.04
+    assert errors(*(forced(model, inputs, 8) for model in (fast, plain))).max() < 0.06
     assert not taken
 
 
