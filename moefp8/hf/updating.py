@@ -38,10 +38,9 @@ def update_weights(model: nn.Module, named_tensors: Named) -> None:
     pairs: Any = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
     targets, written = _targets(model), 0
     try:
-        if isinstance(named_tensors, Mapping | Sequence):
-            for _ in _checked(pairs, targets):
-                pass
-        for target, tensors in _checked(pairs, targets):
+        is_stream = not isinstance(named_tensors, Mapping | Sequence)
+        checked = _checked(pairs, targets, is_stream)
+        for target, tensors in checked if is_stream else list(checked):
             with torch.inference_mode():  # in which a model may have been loaded
                 target.write(*tensors)
             written += len(tensors)
@@ -174,7 +173,7 @@ def _leaves(prefix: str, module: Any) -> Iterator[_Leaf]:
 
 
 def _checked(
-    pairs: Iterable[Any], targets: Mapping[str, _Target]
+    pairs: Iterable[Any], targets: Mapping[str, _Target], is_stream: bool
 ) -> Iterator[tuple[_Target, list[Tensor]]]:
     """Each target with all of its tensors. Only DBRX has two for one."""
     waiting: dict[str, Tensor] = {}
@@ -194,8 +193,8 @@ def _checked(
         with torch.no_grad():
             target.check(name, given)
             waiting[name] = given
-            if missing := set(target.names) - waiting.keys():
-                waiting[name] = given.clone()  # a stream may use its buffer again
+            if (missing := set(target.names) - waiting.keys()) and is_stream:
+                waiting[name] = given.clone()  # its buffer may be used again
         del pair, given  # so that a stream need not hold two tensors at once
         if not missing:
             yield target, [waiting.pop(each) for each in target.names]

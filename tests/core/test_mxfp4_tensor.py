@@ -21,10 +21,10 @@ def test_the_nan_scale_spoils_its_own_group():
     assert values.isnan().tolist() == [[False] * 32 + [True] * 32]
 
 
-def test_rounding_is_to_nearest_with_ties_to_the_even_code():
+def test_rounding_is_to_nearest_with_ties_to_the_even_code(device):
     given = [6, 0.25, 0.26, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 5.01, 0.74, -0.75, -2.5, 0, 4.9, 1.3]
     nearest = [6, 0, 0.5, 1, 1, 2, 2, 4, 4, 6, 0.5, -1, -2, 0, 4, 1.5]
-    result = quantize_mxfp4(torch.tensor([given * 2]) / 8)
+    result = quantize_mxfp4(torch.tensor([given * 2], device=device) / 8)
     assert result.scale.tolist() == [[124]] and (result.dequantize() * 8).tolist() == [nearest * 2]
 
 

@@ -50,7 +50,7 @@ class _BlockFP8(Format):
 
     def round(self, matrix: Tensor) -> FP8Tensor:
         *lead, n, k = matrix.shape
-        padded = F.pad(matrix.float(), (0, -k % SCALE_BLOCK, 0, -n % SCALE_BLOCK))
+        padded = F.pad(matrix, (0, -k % SCALE_BLOCK, 0, -n % SCALE_BLOCK))
         tiled = padded.reshape(*lead, blocks(n), SCALE_BLOCK, blocks(k), SCALE_BLOCK)
         data, scale = quantize_blocks(tiled, (-3, -1))
         return FP8Tensor(data.reshape(padded.shape)[..., :n, :k], scale)
@@ -61,9 +61,9 @@ BLOCK_FP8 = base.register(_BlockFP8("fp8", (Field("data", "", FP8, 1, 1), _SCALE
 
 
 def quantize_blocks(x: Tensor, dims: tuple[int, ...]) -> Pair:
-    """Float32 values in FP8, with one scale over these axes."""
+    """Floats in FP8, with one scale over these axes. The products are in float32."""
     # Products rather than quotients by a constant: those round alike on every device.
-    scale = (x.abs().amax(dims, keepdim=True) * (1 / FP8_MAX)).clamp_min(MIN_SCALE)
+    scale = (x.abs().amax(dims, keepdim=True).float() * (1 / FP8_MAX)).clamp_min(MIN_SCALE)
     data = (x * scale.reciprocal()).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
     return data, scale.squeeze(dims)
 

@@ -74,9 +74,10 @@ class _INT4(Format):
 
     def round(self, matrix: Tensor) -> INT4Tensor:
         """As compressed-tensors does: a group's range, or its mirror image too, spans 15 steps."""
-        groups, has_zero = nibbles.finite_groups(matrix, self), len(self.fields) > 2
-        low, high = groups.amin(-1).clamp_max(0), groups.amax(-1).clamp_min(0)
-        half = high / 2 - low / 2 if has_zero else torch.maximum(high, -low)
+        groups, half = nibbles.finite_groups(matrix, self)
+        if has_zero := len(self.fields) > 2:
+            low, high = groups.amin(-1).float().clamp_max(0), groups.amax(-1).float().clamp_min(0)
+            half = high / 2 - low / 2
         scale = (half / (LARGEST / 2)).to(self.fields[1].dtype)
         if not scale.isfinite().all():
             raise ValueError(f"w is too large for scales in {scale.dtype}")

@@ -51,8 +51,7 @@ class _MXFP4(Format):
 
     def round(self, matrix: Tensor) -> MXFP4Tensor:
         """A group's scale is the least that clips none of its values."""
-        groups = nibbles.finite_groups(matrix, self)
-        largest = groups.abs().amax(-1)
+        groups, largest = nibbles.finite_groups(matrix, self)
         fraction, exponent = torch.frexp(largest)  # and 6 is 0.75 * 2^3
         scale = torch.where(largest > 0, BIAS + exponent - 3 + (fraction > 0.75), 0).clamp_min(0)
         codes = nibbles.nearest(groups / powers(scale)[..., None])

@@ -1,6 +1,7 @@
 """Codes of four bits, two to a byte with the even channel in the low half, and E2M1's values."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,9 @@ from moefp8.core.constants import E2M1
 from moefp8.core.formats.base import Format
 
 SIGNED = (*E2M1, *(-value for value in E2M1))
+# The largest size that each code takes. A tie above an odd code goes up.
+_EDGES = torch.tensor([sum(pair) / 2 for pair in pairwise(E2M1)], dtype=torch.float32, device="cpu")
+_EDGES[1::2] = _EDGES[1::2].nextafter(_EDGES.new_zeros(()))
 
 
 def packed(codes: Tensor) -> Tensor:
@@ -23,17 +27,22 @@ def grouped_values(data: Tensor, group: int, table: Sequence[float] = SIGNED) ->
     return F.embedding(data.int(), pairs).view(*data.shape[:-1], 2 * data.shape[-1] // group, group)
 
 
-def finite_groups(matrix: Tensor, target: Format) -> Tensor:
-    """Float32 [N, groups, group], to be rounded."""
-    if not matrix.isfinite().all():
+def finite_groups(matrix: Tensor, target: Format) -> tuple[Tensor, Tensor]:
+    """A view [..., N, groups, group] to be rounded, and each group's largest size in float32."""
+    groups = matrix.unflatten(-1, (-1, target.group))
+    largest = groups.abs().amax(-1).float()
+    if not largest.isfinite().all():
         raise ValueError(f"w holds NaN or infinity, which {target.title} cannot")
-    return matrix.float().unflatten(-1, (-1, target.group))
+    return groups, largest
 
 
 def nearest(values: Tensor) -> Tensor:
-    """A uint8 code for each. Ties go to the even one."""
-    codes, size = values.signbit().to(torch.uint8) << 3, values.abs()
-    for code in range(1, len(E2M1)):
-        middle = (E2M1[code - 1] + E2M1[code]) / 2
-        codes += size > middle if code % 2 else size >= middle
+    """A uint8 code for each float32. Ties go to the even one."""
+    codes, size = values.signbit().view(torch.uint8) << 3, values.abs()
+    if not size.is_cpu:  # one pass over memory. A CPU searches more slowly than it compares
+        return codes.add_(
+            torch.bucketize(size.contiguous(), _EDGES.to(size.device), out_int32=True)
+        )
+    for edge in _EDGES:
+        codes += size > edge
     return codes

@@ -50,8 +50,8 @@ class _NVFP4(Format):
 
     def round(self, matrix: Tensor) -> NVFP4Tensor:
         """A matrix's rows get one global scale, which is all that the published files can hold."""
-        groups = nibbles.finite_groups(matrix, self)
-        steps = groups.abs().amax(-1) / E2M1[-1]
+        groups, largest = nibbles.finite_groups(matrix, self)
+        steps = largest / E2M1[-1]
         whole = (steps.amax((-2, -1), keepdim=True) / FP8_MAX).clamp_min(MIN_SCALE)
         whole = whole.reciprocal().reciprocal()  # which survives a file that holds its reciprocal
         scale = (steps / whole).clamp_max_(FP8_MAX).to(FP8)
