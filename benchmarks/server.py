@@ -7,7 +7,6 @@ Both give the same greedy answer, and the prompt's time is taken off.
 
 import argparse
 import contextlib
-import json
 import re
 import signal
 import subprocess
@@ -93,9 +92,15 @@ def main() -> None:
             *_, last = chats.create(**request, max_tokens=limit, **more)
             return last.usage.completion_tokens
 
-        ways = {"generate": generated, "served": whole, "streamed": streamed}
-        rates = {name: round(rate(answer, args.tokens), 1) for name, answer in ways.items()}
-        print("Tokens a second:", json.dumps(rates))
+        def unparsed(limit: int) -> int:
+            """Without the client's own work for each piece."""
+            more = {"max_tokens": limit, "stream": True, "stream_options": {"include_usage": True}}
+            with chats.with_streaming_response.create(**request, **more) as response:
+                return int(re.findall(rb'"completion_tokens": ?(\d+)', response.read())[-1])
+
+        ways = {"generate": generated, "served": whole, "streamed": streamed, "unparsed": unparsed}
+        for name, answer in ways.items():
+            print(f"{name}: {rate(answer, args.tokens):.0f} tokens a second", flush=True)
 
 
 if __name__ == "__main__":
