@@ -38,11 +38,11 @@ class Private(NamedTuple):
     """Why a checkpoint is kept from transformers' own loader."""
 
     reason: str
-    vllm: bool = False  # whether that reads it all the same
+    vllm: bool = False  # whether the layout is the standard one, which that takes
 
     def __str__(self) -> str:
-        readers = "moefp8 and vLLM are" if self.vllm else "moefp8 is"
-        return f"Only {readers} known to read this checkpoint, because {self.reason}"
+        also = ". Its layout is also the one that vLLM takes for most families" * self.vllm
+        return f"Only moefp8 is known to read this checkpoint, because {self.reason}{also}"
 
 
 class Entry(NamedTuple):

@@ -15,6 +15,7 @@ from foreign_formats import assert_same_checkpoint, edit_config, files, read_ten
 from helpers import same_bits
 from peak_memory import added_memory, needs_proc
 from safetensors.torch import load_file, save_file
+from tiny_families import family_model
 from tiny_models import (
     assert_same_model,
     logits,
@@ -140,11 +141,20 @@ def test_the_notice_heads_the_model_card_until_it_no_longer_holds(end, source, t
     moefp8.convert(granite, folder)
     moefp8.from_pretrained(folder).save_pretrained(folder)
     card = huggingface_hub.ModelCard.load(folder / "README.md")
-    assert card.data.license == "mit" and card.text.count("Only moefp8 and vLLM") == 1
+    assert card.data.license == "mit" and card.text.count("the one that vLLM takes") == 1
     assert card.text.startswith("## Load this checkpoint with moefp8")
     assert "moefp8.from_pretrained" in (folder / "README.md").read_text().splitlines()[1]
     moefp8.from_pretrained(source).save_pretrained(folder)
     assert (folder / "README.md").read_bytes() == (front + text).encode()
+
+
+@pytest.mark.slow
+def test_mamba_layers_are_listed_as_floats_under_vllms_name_too(tmp_path):
+    family_model("granitemoehybrid").save_pretrained(tmp_path / "bf16")
+    moefp8.convert(tmp_path / "bf16", tmp_path / "fp8")
+    settings = json.loads((tmp_path / "fp8" / "config.json").read_text())["quantization_config"]
+    names = {f"model.layers.0.{word}.in_proj" for word in ("mamba", "mixer")}
+    assert names <= set(settings["ignored_layers"])
 
 
 def test_linears_leaves_routers_the_head_and_ragged_layers(tmp_path):
