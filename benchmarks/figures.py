@@ -111,8 +111,10 @@ def models(cards: Cards) -> list[str]:
     ]
     note = (
         "`generate` after `optimize`, at batch 1 after 128 tokens. The floor is reading a token's "
-        "weights once. deepseek-v4-flash-8 has 8 of its 43 layers."
+        "weights once."
     )
+    if any(line[1] == "deepseek-v4-flash-8" for line in lines):
+        note += " deepseek-v4-flash-8 has 8 of its 43 layers."
     return ["## Whole models", note, table(head, lines, 2)]
 
 
