@@ -195,9 +195,7 @@ def _swapped_steps(
         tops = expanded_fp8.first_tops(spec)
         for _step in cutlass.range(steps(spec, problem), unroll=1):
             stage = pipeline.stage(spec, index)
-            if cutlass.const_expr(spec.loop == "portable" and spec.expands):
-                portable.expanding_step(spec, b, accumulator, part.warp, stage, phase, width)
-            elif cutlass.const_expr(spec.loop == "portable"):
+            if cutlass.const_expr(spec.loop == "portable"):
                 portable.step(spec, accumulator, part, stage, phase, tile.rows)
             elif cutlass.const_expr(spec.operand == "bf16"):
                 expanded_bf16.step(spec, b, accumulator, part.warp, stage, phase, width)
