@@ -104,12 +104,13 @@ def with_fp8_projections(model):
 def in_parts(monkeypatch, tokens):
     """Make prompts run `tokens` at a time, over all rows. The list gains (attention, passes)."""
     monkeypatch.setattr(passes, "TOKENS", tokens)
-    monkeypatch.setattr(passes, "_LEAST", 1)
+    monkeypatch.setattr(passes, "_LEAST", 2)
     runs, run = [], passes.Prompt.run
 
     def counted(prompt, model, length):
         if (prompt.rows, prompt.new) != (trial.ROWS, trial.TOKENS):
-            runs.append((compat.attention_implementation(model.config), -(-prompt.new // length)))
+            count = len(range(0, prompt.new - 1, length))
+            runs.append((compat.attention_implementation(model.config), count))
         return run(prompt, model, length)
 
     monkeypatch.setattr(passes.Prompt, "run", counted)

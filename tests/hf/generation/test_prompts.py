@@ -74,6 +74,13 @@ def test_a_long_prompt_continues_a_cache(family, runs):
     assert [passes for _, passes in runs] == [3]
 
 
+def test_padding_at_the_end_stays_out_of_a_recurrent_state(runs):
+    inputs = prompts([13, 13])
+    inputs["attention_mask"][1, -1] = 0  # which would be a part by itself
+    assert errors(*(forced(model, inputs, 1) for model in pair("qwen3_next"))).max() < 0.01
+    assert runs
+
+
 def test_embeddings_run_in_parts_too(runs):
     (fast, plain), inputs = pair(), prompts([31])
     inputs["inputs_embeds"] = plain.get_input_embeddings()(inputs.pop("input_ids"))

@@ -1,6 +1,7 @@
 """How long a part of a prompt may be, and running the parts."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from moefp8.hf.generation.step import CACHE_NAMES
 TOKENS = 16384  # in a pass, over all its rows
 PAIR_BYTES = 2**32  # for what a pass keeps of each query and key together: masks and scores
 MASKED = 2048  # of a row, for a kernel that also computes all that the mask hides
-_LEAST = 16  # of a row, whatever that takes
+_LEAST = 16  # of a row, whatever that takes. It must be more than one
 # The dimension of each argument that runs over the new tokens.
 _SLICED = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "mm_token_type_ids": 1}
 
@@ -67,8 +68,8 @@ class Prompt:
         return self.new if self.new <= most else 1 << most.bit_length() - 1
 
     def run(self, model: Any, length: int) -> Any:
-        for start in range(0, self.new, length):
-            stop = min(start + length, self.new)
+        """No part is one token: recurrent layers take that for a step, and do not mask it."""
+        for start, stop in itertools.pairwise([*range(0, self.new - 1, length), self.new]):
             part = dict(self.arguments)
             for name in _SLICED.keys() & part.keys():
                 part[name] = part[name].narrow(_SLICED[name], start, stop - start).contiguous()
