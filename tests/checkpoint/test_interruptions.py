@@ -213,7 +213,8 @@ def test_a_model_saved_in_place_loads_whole_after_any_step(fate, source):
             loaded.save_pretrained(source)
         assert same_bits(read_tensors(source)[PREDICTION], prediction)
         assert {*files(source)} - others == {reader.OWN_INDEX, "moefp8-00001-of-00001.safetensors"}
-        assert (source / "README.md").read_text().startswith("My notes\n\n## Load this")
+        card = (source / "README.md").read_text()
+        assert card.count("## Load this") == 1 and card.endswith("\n\nMy notes")
 
 
 @pytest.mark.slow

@@ -139,12 +139,11 @@ def test_fused_experts_that_the_first_release_named_after_the_text_model_load(na
     model = saved_family(name, tmp_path / "split")
     model.save_pretrained(tmp_path / "bf16", save_original_format=False)
     folder = moefp8.convert(tmp_path / "bf16", tmp_path / "fp8", verbose=False).destination
-    tensors = {
-        key.replace("language_model.", "") if ".experts." in key else key: tensor
-        for key, tensor in read_tensors(folder).items()
-    }
+    tensors = {key: t for key, t in read_tensors(folder).items() if ".experts." not in key}
+    fused = moefp8.replace_experts(model).state_dict()
+    tensors |= {k.replace("language_model.", ""): t for k, t in fused.items() if ".experts." in k}
     write_tensors(folder, tensors)
     file = (folder / "model.safetensors").rename(folder / "moefp8-00001-of-00001.safetensors")
     index = {"weight_map": dict.fromkeys(tensors, file.name)}
     (folder / "moefp8.safetensors.index.json").write_text(json.dumps(index))
-    assert_same_weights(moefp8.from_pretrained(folder), moefp8.replace_experts(model))
+    assert_same_weights(moefp8.from_pretrained(folder), model)
