@@ -2,9 +2,8 @@
 
 import pytest
 from family_census import (
-    KEPT,
+    OLDEST,
     PAGE,
-    REFUSED,
     TABLE,
     documented,
     examine,
@@ -14,8 +13,6 @@ from family_census import (
 from tiny_families import all_families, has_family
 
 ROWS, VERSION = documented()
-# What these families computed, or how they held it, was another thing in transformers 5.17.
-OLDEST = {"aria": REFUSED, "longcat_flash": REFUSED, "jamba": KEPT}
 
 
 def test_the_table_is_as_the_census_writes_it():

@@ -24,6 +24,8 @@ from moefp8.hf.experts.callers import Call
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
 TABLE = re.compile(r"(?<=<!-- census -->\n).*(?=<!-- end of census -->)", re.DOTALL)
 REFUSED, REPLACED, KEPT = "refused", "replaced", "the model's own"
+# What these families computed, or how they held it, was another thing in transformers 5.17.
+OLDEST = {"aria": REFUSED, "longcat_flash": REFUSED, "jamba": KEPT}
 FP8_COST = 0.11  # of the relative error of 9 rows in 10. Four roundings give about 6.5%
 GAINS = (1, 8)  # of a layer's input: the first shows the activation's shape, the second a clamp
 

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from decoding import as_on_a_gpu, errors, forced, fused_jobs, in_parts, prompts
+from family_census import OLDEST, installed_version
 from tiny_families import all_families, family_model
 
 import moefp8
@@ -86,6 +87,8 @@ def test_logits_are_the_plain_models(family, monkeypatch):
     "family", sorted(set(all_families()) - OTHER_TASKS - {"jetmoe", "nllb_moe"})
 )
 def test_blocks_of_fp8_experts_are_fused_and_give_the_plain_logits(family, monkeypatch):
+    if installed_version() == "5.17" and family in OLDEST:
+        pytest.skip("in transformers 5.17, it keeps its own experts or router")
     model, launches = moefp8.replace_experts(family_model(family).float()), as_on_a_gpu(monkeypatch)
     options = {"eos_token_id": None, "pad_token_id": 0}
     expected = forced(model, prompts([4]), 3, **options)
