@@ -20,6 +20,7 @@ from foreign_formats import read_tensors
 from helpers import same_bits
 from packaging.version import Version
 from safetensors.torch import load_file
+from tiny_models import saved_model
 
 import moefp8
 from moefp8 import cli
@@ -243,3 +244,10 @@ def test_a_checkpoint_of_the_second_release_loads_whole(name, tmp_path):
     assert_rows_close(model(torch.arange(8)[None]).logits, expected)
     moefp8.from_pretrained(SECOND / name).save_pretrained(tmp_path)
     assert_saved_as_then(tmp_path, name)
+
+
+def test_a_conversion_gives_its_reason_for_being_private_as_text(tmp_path):
+    source = saved_model(tmp_path / "bf16", "mixtral")
+    result = moefp8.convert(source, tmp_path / "nvfp4", "nvfp4", verbose=False)
+    assert result.private == "transformers does not read NVFP4's global_scale"
+    assert f"because {result.private}. Its layout is also the one that vLLM takes" in str(result)

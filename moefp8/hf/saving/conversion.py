@@ -44,7 +44,8 @@ class Conversion:
     worst_error: float  # the norm of a matrix's rounding error over its own norm
     worst_tensor: str
     resumed_shards: int
-    private: Private | None  # why transformers cannot read the result
+    private: str | None  # why only moefp8 is known to read the result
+    vllm: bool = False  # whether it has the layout that vLLM takes, though it is private
 
     def __str__(self) -> str:
         lines = [
@@ -56,7 +57,7 @@ class Conversion:
         if self.resumed_shards:
             lines.append(f"Resumed an earlier run, which had written {self.resumed_shards} shards")
         if self.private:
-            lines.append(str(self.private))
+            lines.append(str(Private(self.private, self.vllm)))
         return "\n".join(lines)
 
 
@@ -118,7 +119,8 @@ def convert(
     error, tensor = max(tuple(notes["worst"]) for notes in journal.done.values())
     before = sum(file.stat().st_size for file in files)
     after = sum(notes["bytes"] for notes in journal.done.values())
-    result = Conversion(destination, before, after, error, tensor, resumed, plan.contents.private)
+    private, vllm = plan.contents.private or (None, False)
+    result = Conversion(destination, before, after, error, tensor, resumed, private, vllm)
     if verbose:
         print(result)
     return result
