@@ -1,6 +1,7 @@
 """moefp8 is for inference: a backward pass must fail, not quietly miss a gradient."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -51,3 +52,10 @@ def inference_only(operation: Callable[..., Any], *args: Any) -> Any:
     if isinstance(result, Tensor):
         return _NoBackward.apply(result, *tracked)
     return tuple(_NoBackward.apply(t, *tracked) if t.is_floating_point() else t for t in result)
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Tensors made in inference mode could not be written by a later call outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

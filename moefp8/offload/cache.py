@@ -1,14 +1,14 @@
 """One layer's experts: all but the first `kept` in host memory, and some in slots on a device."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moefp8.core.autograd import ordinary_tensors
 from moefp8.core.experts import Experts
 from moefp8.core.formats import Weight
 from moefp8.offload import twins
@@ -23,17 +23,10 @@ MOST_EXPERTS = 2**PLACE_BITS
 _caches = weakref.WeakValueDictionary[tuple[torch.device, int], "Cache"]()
 
 
-@contextlib.contextmanager
-def _ordinary_tensors() -> Iterator[None]:
-    """Tensors made in inference mode could not be written by a later call outside it."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
 class Cache:
     """It is filled by `write`."""
 
-    @_ordinary_tensors()
+    @ordinary_tensors()
     def __init__(
         self,
         layout: Layout,
@@ -74,7 +67,7 @@ class Cache:
         pairs = zip(*map(self.layout.tensors, (self.slots, self.host.rows)), strict=True)
         self.whole = [Spread(slots[: self.kept], rest) for slots, rest in pairs]
 
-    @_ordinary_tensors()
+    @ordinary_tensors()
     def move(self, device: torch.device) -> None:
         key = self.slots.device, self.slots.data_ptr()
         with self.turns.take():

@@ -41,8 +41,7 @@ def _words(t: Tensor) -> Tensor:
 
 
 def _unpacked(t: Tensor) -> Tensor:
-    pairs = _words(t)
-    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+    return nibbles.unpacked(_words(t))
 
 
 def _zeros_down_columns(t: Tensor) -> Tensor:

@@ -26,6 +26,11 @@ def held(model):
     return sum(weight.nbytes for weight in model.parameters())
 
 
+def place(folder, device):
+    unset = dict.fromkeys(("revision", "dtype", "format", "precision"))
+    return placement.place(argparse.Namespace(model=folder, device=device, exclude=[], **unset))
+
+
 def weight_bytes(*args):
     return placement.blank_model(*args)[1]
 
@@ -82,16 +87,7 @@ def test_a_model_spreads_if_it_must_or_is_told_to(
     monkeypatch, folder, gpus, room, option, expected
 ):
     mock_gpus(monkeypatch, gpus, room * held(moefp8.from_pretrained(folder)))
-    args = argparse.Namespace(
-        model=folder,
-        revision=None,
-        dtype=None,
-        format=None,
-        precision=None,
-        exclude=[],
-        device=option,
-    )
-    assert placement.place(args) == expected
+    assert place(folder, option) == expected
 
 
 @pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"]])
@@ -111,13 +107,4 @@ def test_auto_is_the_default_device():
 
 def test_gpus_that_torch_counts_and_cannot_use_are_not_asked(monkeypatch, folder):
     mock_gpus(monkeypatch, 2, None, default=CPU)
-    args = argparse.Namespace(
-        model=folder,
-        revision=None,
-        dtype=None,
-        format=None,
-        precision=None,
-        exclude=[],
-        device=None,
-    )
-    assert placement.place(args) == CPU
+    assert place(folder, None) == CPU

@@ -42,8 +42,7 @@ def common(formats: Iterable[Format], *widths: int) -> Format | None:
 
 def unpacked(words: Tensor) -> Tensor:
     """A uint8 for each code along the last axis, the lowest first."""
-    pairs = base.viewed(words, torch.uint8)
-    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+    return nibbles.unpacked(base.viewed(words, torch.uint8))
 
 
 def in_words(codes: Tensor) -> Tensor:

@@ -20,6 +20,10 @@ def packed(codes: Tensor) -> Tensor:
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
+def unpacked(pairs: Tensor) -> Tensor:
+    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+
+
 def grouped_values(data: Tensor, group: int, table: Sequence[float] = SIGNED) -> Tensor:
     """Float32 [..., groups, group]: what each code stands for, before its scale."""
     values = torch.tensor(table, dtype=torch.float32, device=data.device)

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import Cache, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from moefp8.core.autograd import ordinary_tensors
 from moefp8.hf import methods
 from moefp8.hf.generation import decoder, obstacles, turns
 from moefp8.hf.generation.obstacles import Obstacle
@@ -123,7 +124,7 @@ class _Answer:
             if not (same and self._has_room(self.step)):
                 self._release(give_back=True)
         if self.step is None:
-            with _ordinary_tensors():
+            with ordinary_tensors():
                 self.request = Request.of(arguments)
                 self._refresh()
                 self.step, self.taken = self.graphs.borrow(self.request), 0
@@ -138,7 +139,7 @@ class _Answer:
 
     def _refresh(self) -> None:
         if not self.checked:
-            with _ordinary_tensors():
+            with ordinary_tensors():
                 self.graphs.refresh(self.model)
             self.checked = True
 
@@ -181,10 +182,3 @@ def _stand_in(answer: _Answer) -> Iterator[Any]:
     finally:  # a multimodal model notes where its images left the positions, for the next call
         noted = {name: v for name, v in vars(stand_in).items() if v is not before.get(name)}
         vars(answer.model).update(noted)
-
-
-@contextlib.contextmanager
-def _ordinary_tensors() -> Iterator[None]:
-    """Tensors made in inference mode could not be written by a later call outside it."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
