@@ -25,10 +25,12 @@ OLDEST_DSL_DIR := .venv/dsl-$(OLDEST_DSL)
 VLLM_DIRS := .venv/vllm-0.35.0 .venv/vllm-0.36.0
 VLLM_DIR := $(firstword $(VLLM_DIRS))
 
+INTERPRETED := $(patsubst %,tests/kernels/test_%.py,sanitizer interpreter)
+
 ARCH ?= sm_90a
 BUNDLE := dist/moefp8-$(ARCH).tar.gz
 
-.PHONY: demo lint test test-all test-slow test-oldest-transformers test-oldest-dsl
+.PHONY: demo lint test test-all test-slow test-interpreted test-oldest-transformers test-oldest-dsl
 .PHONY: benchmark has-gpu test-gpu-long test-gpu-sanitizer gpu-bundle gpu-bundle-oldest-dsl test-vllm
 
 demo: $(READY)
@@ -43,10 +45,14 @@ lint: $(READY)
 test: lint
 	$(PYTEST) -m 'not slow'
 
-test-all: test test-slow test-oldest-transformers test-oldest-dsl
+test-all: test test-slow test-interpreted test-oldest-transformers test-oldest-dsl
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+# One launch of each kernel that Ada gets. Most other GPU tests run this way too, in minutes each.
+test-interpreted: $(READY)
+	$(PYTEST) -p interpreter --arch sm_89 -m gpu $(INTERPRETED)
 
 # The source, and in kernel-cache/ every kernel that the tests launch, for a GPU with no compiler.
 gpu-bundle: $(READY)

@@ -130,7 +130,7 @@ def _compile(spec: Spec, arch: str, folder: Path, miss: str) -> Path:
     return folder / "kernel.o"
 
 
-def _link(object_file: Path) -> Path:
+def _link(object_file: Path, *options: str) -> Path:
     import nvidia_cutlass_dsl
 
     libraries = Path(nvidia_cutlass_dsl.__path__[0], f"cu{toolchain.runtime()}", "lib")
@@ -139,7 +139,7 @@ def _link(object_file: Path) -> Path:
     parts = [object_file, runtime]
     if toolchain.compiler().dsl.release < (4, 9):
         parts.append(Path(__file__).with_name("launch_error.c"))
-    command = ["cc", "-shared", "-fPIC", "-s", "-o", str(library), *map(str, parts)]
+    command = ["cc", "-shared", "-fPIC", "-s", *options, "-o", str(library), *map(str, parts)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"linking a kernel failed: {result.stderr.strip()}")

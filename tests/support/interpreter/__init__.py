@@ -1,0 +1,81 @@
+"""A pytest plugin that runs GPU tests with no GPU: `pytest -p interpreter --arch sm_89 -m gpu`.
+
+Host memory stands for the card's, and each kernel's own host code launches its PTX on machine.cpp.
+That finds wrong results, addresses outside a tensor, missing waits and deadlocks. It says nothing
+of speed, the assembler or weakly ordered memory, and knows none of Hopper's instructions. Tests
+of threads, processes, `torch.compile` or a move to the CPU cannot pass under it.
+"""
+
+import functools
+import types
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from interpreter import kernel
+from moefp8.kernels.runtime import cache, launch
+
+GPU, MULTIPROCESSORS = torch.device("cuda", 0), 24
+_storages = {}  # by their address: all whose address has been asked for
+
+
+def pytest_addoption(parser):
+    parser.addoption("--arch", default="sm_89", help="whose PTX to interpret")
+
+
+def pytest_configure(config):
+    capability = divmod(int(config.getoption("arch").removeprefix("sm_")), 10)
+    card = types.SimpleNamespace(name="the interpreter", multi_processor_count=MULTIPROCESSORS)
+    torch.version.cuda = torch.version.cuda or "13.0"
+    torch.cuda.is_available = lambda: True
+    torch.cuda.get_device_capability = lambda device=None: capability
+    torch.cuda.get_device_properties = lambda device=None: card
+    torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.synchronize = torch.cuda.empty_cache = lambda device=None: None
+    cache.load, launch.run = _load, _run
+
+
+def bounds():
+    for start in [start for start, (storage, _) in _storages.items() if storage.expired()]:
+        del _storages[start]
+    return [(start, start + size) for start, (_, size) in _storages.items()]
+
+
+@functools.cache
+def _load(spec, arch):
+    return kernel.interpreted(*kernel.compiled(spec, arch), bounds)
+
+
+def _run(device, launches):
+    for run, records in launches:
+        run(records, 0)
+
+
+class _OnTheHost(TorchFunctionMode):
+    """Every tensor is in host memory, and says that it is on the GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def moved(value):
+            return "cpu" if type(value) in (str, torch.device) and "cuda" in str(value) else value
+
+        if function is torch.device:
+            return function(*args, **kwargs or {})
+        if function is torch.Tensor.cuda:
+            return args[0]
+        if function is torch.Tensor.data_ptr:
+            storage = args[0].untyped_storage()
+            _storages[storage.data_ptr()] = StorageWeakRef(storage), storage.nbytes()
+        result = function(*map(moved, args), **{k: moved(v) for k, v in (kwargs or {}).items()})
+        return GPU if isinstance(result, torch.device) and args and _is_host(args[0]) else result
+
+
+def _is_host(value):
+    return isinstance(value, torch.Tensor) and value.is_cpu
+
+
+@pytest.fixture(autouse=True)
+def on_the_host():
+    with _OnTheHost():
+        yield
