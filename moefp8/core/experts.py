@@ -1,10 +1,11 @@
-"""A layer's experts as a value, apart from any module that holds them."""
+"""A layer's experts as a value, apart from any module that holds them, and its checks."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
+from moefp8.core import checks
 from moefp8.core.activation import Activation
 from moefp8.core.formats import Format, Weight
 
@@ -54,3 +55,47 @@ def parts_of(activation: GateFunction | None) -> int:
 def is_fusable(activation: GateFunction | None) -> bool:
     """A subclass may compute anything."""
     return activation is None or type(activation) is Activation
+
+
+def check_weights(
+    gate_up: Weight, down: Weight, activation: GateFunction | None, held: Format | None = None
+) -> tuple[int, int, int]:
+    """Return (E, H, I)."""
+    for name, weight in (("gate_up", gate_up), ("down", down)):
+        if not isinstance(weight, tuple) or not hasattr(type(weight), "format"):
+            raise TypeError(
+                f"{name} must be a weight record, such as an FP8Tensor, got {type(weight).__name__}"
+            )
+    held, parts = held or down.format, parts_of(activation)
+    experts, hidden, inter = held.checked("down", down, ("E", "H", "I"))
+    check_sizes(held, experts, hidden, inter)
+    if type(gate_up) is not type(down):
+        raise TypeError(f"gate_up must be in {held.title} like down, got {gate_up.format.title}")
+    held.checked("gate_up", gate_up, (experts, parts * inter, hidden), down.data.device, parts)
+    return experts, hidden, inter
+
+
+def check_sizes(held: Format, *sizes: int) -> None:
+    if 0 in sizes or sizes[1] % held.multiple or sizes[2] % held.multiple:
+        multiples = f" and with H and I multiples of {held.multiple}" * (held.multiple > 1)
+        verb = "stand for" if multiples else "have shape"
+        raise ValueError(f"down must {verb} [E, H, I], all above 0{multiples}, got {list(sizes)}")
+
+
+def check_vectors(
+    experts: int,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    norm_weight: Tensor | None,
+) -> None:
+    """The kernels read these by address alone."""
+    inner, outer = (experts, gate_up.shape[1]), (experts, down.shape[1])
+    if gate_up_bias is not None:
+        checks.tensor("gate_up_bias", gate_up_bias, checks.FLOATS, inner, down.device)
+    if down_bias is not None:
+        checks.tensor("down_bias", down_bias, checks.FLOATS, outer, down.device)
+    if norm_weight is not None:
+        shape = outer[1:] if getattr(norm_weight, "ndim", None) == 1 else outer
+        checks.tensor("norm_weight", norm_weight, checks.FLOATS, shape, down.device)

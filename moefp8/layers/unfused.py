@@ -3,14 +3,41 @@
 A slot is one of a token's `top_k` choices. Nothing here reads a tensor on the host.
 """
 
+import warnings
+
 import torch
 from torch import Tensor
 
-from moefp8 import ops, reference
+from moefp8 import offload, ops, reference
 from moefp8.core import checks
 from moefp8.core.checks import FP8
 from moefp8.core.experts import Experts
-from moefp8.core.formats import FP8Tensor, Weight
+from moefp8.core.formats import BLOCK_FP8, FP8Tensor, Weight
+
+# No operation of torch.library can take a function.
+_offloaded = torch._disable_dynamo(offload.experts)
+
+
+def experts(x: Tensor, ids: Tensor, gates: Tensor, layer: Experts, *tracked: Tensor) -> Tensor:
+    """`tracked` has the activation's own parameters, which a backward pass would ask about."""
+    if layer.offloaded:
+        return _offloaded(x, ids, gates, layer, experts)
+    if x.is_meta and (layer.format != BLOCK_FP8 or layer.precision == "bf16"):
+        return torch.empty_like(x)  # weights without values are not yet in FP8
+    if layer.precision == "bf16":
+        if x.is_cuda:
+            warnings.warn(
+                'moefp8 takes its slow PyTorch path: with precision="bf16", the kernels need an '
+                "activation that is a moefp8.Activation",
+                stacklevel=1,
+            )
+        return reference.experts(x, ids, gates, layer)
+    if layer.format != BLOCK_FP8:
+        raise TypeError(
+            f"activation {layer.activation!r} is no moefp8.Activation, and so needs the "
+            f"{layer.format.title} weights in FP8: call settle() after assigning it"
+        )
+    return contiguous(layer, FP8Tensor(*ops.quantize(x)), ids, gates).to(x.dtype)
 
 
 def contiguous(layer: Experts, x: FP8Tensor, ids: Tensor, gates: Tensor) -> Tensor:
