@@ -4,17 +4,16 @@ GPTQ's `qweight` is int32 [K/8, N]. AWQ's is [K, N/8], and it deals the outputs 
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from moefp8.checkpoint.dialects import base, integers
-from moefp8.checkpoint.dialects.base import Kept, Listing, Read
+from moefp8.checkpoint.dialects.base import Listing
 from moefp8.checkpoint.dialects.integers import WORD, Integers
 from moefp8.checkpoint.formats import refuse
-from moefp8.checkpoint.reader import DTYPES
 from moefp8.core.constants import ceil_div
 from moefp8.core.formats import INT4Tensor, nibbles
 
@@ -73,14 +72,11 @@ class QWeight(Integers):
     def has_zero(self) -> bool:
         return not self.symmetric
 
-    def to_keep(self, read: Read) -> Kept:
-        unused = [self.parts["zero"].name] if self.symmetric and "zero" in self.parts else []
-        return {name: read(name).flatten()[:1].clone() for name in unused}
+    def implied(self) -> dict[str, Tensor]:
+        unused = self.symmetric and "zero" in self.parts
+        return super().implied() | ({"zero": self.parts["zero"].zeros()} if unused else {})
 
-    def unpack(self, read: Read) -> INT4Tensor:
-        tensors = {role: read(part.name) for role, part in self.parts.items() if role != "idle"}
-        if "index" in tensors:
-            integers.check_order(self.parts["index"].name, tensors["index"], self.group)
+    def unpack(self, tensors: Mapping[str, Tensor]) -> INT4Tensor:
         words, zero = tensors["data"], tensors.get("zero")
         if self.layout.dealt:
             data = nibbles.packed(self._outputs(words).mT)
@@ -96,7 +92,7 @@ class QWeight(Integers):
             )
         return INT4Tensor(data, tensors["scale"].mT)
 
-    def pack(self, weight: INT4Tensor, kept: Kept) -> dict[str, Tensor]:
+    def pack(self, weight: INT4Tensor) -> dict[str, Tensor]:
         if self.layout.dealt:
             words = self._words(integers.unpacked(weight.data).mT)
         else:
@@ -105,11 +101,6 @@ class QWeight(Integers):
         if weight.zero is not None:
             zero = weight.zero.mT - self.layout.less & 15
             tensors["zero"] = self._words(zero) - self.layout.word_less
-        elif part := self.parts.get("zero"):
-            tensors["zero"] = kept[part.name].expand(part.shape)
-        if part := self.parts.get("index"):
-            index = torch.arange(self.shape[-1], dtype=DTYPES[part.dtype], device="cpu")
-            tensors["index"] = (index // self.group).expand(part.shape)
         return tensors
 
     def _outputs(self, words: Tensor) -> Tensor:

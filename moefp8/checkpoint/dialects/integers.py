@@ -49,24 +49,33 @@ def in_words(codes: Tensor) -> Tensor:
     return base.viewed(nibbles.packed(F.pad(codes, (0, -codes.shape[-1] % WORD))), torch.int32)
 
 
-def check_order(name: str, index: Tensor, group: int) -> None:
-    """`index` has the group of each input. Tools leave it at -1 where they have no use for it."""
-    in_order = torch.arange(index.shape[-1], device=index.device) // group
-    if not ((index == in_order).all() or (index == -1).all()):
-        refuse(f"INT4 with scattered groups ({name})")
-
-
 @dataclasses.dataclass(frozen=True)
 class Integers(Quantized):
     group: int = 0  # as the file has it
 
     @abc.abstractmethod
-    def unpack(self, read: Read) -> INT4Tensor:
+    def unpack(self, tensors: Mapping[str, Tensor]) -> INT4Tensor:
         """As a record lies, but with the file's groups and its type of scales."""
 
     @abc.abstractmethod
-    def pack(self, weight: INT4Tensor, kept: Kept) -> dict[str, Tensor]:
-        """By their roles."""
+    def pack(self, weight: INT4Tensor) -> dict[str, Tensor]:
+        """By their roles, all but the `implied` ones."""
+
+    def implied(self) -> dict[str, Tensor]:
+        """By their roles, the tensors that say nothing new. An index has each input's group."""
+        if (part := self.parts.get("index")) is None:
+            return {}
+        inputs = torch.arange(self.shape[-1], dtype=DTYPES[part.dtype], device="cpu")
+        return {"index": (inputs // self.group).expand(part.shape)}
+
+    def to_keep(self, read: Read) -> Kept:
+        """Those that the file has otherwise. A constant takes no more room than one element."""
+        kept = {}
+        for role, made in self.implied().items():
+            if not (stored := read(name := self.parts[role].name)).equal(made):
+                first = stored.flatten()[:1].clone()
+                kept[name] = first.expand(stored.shape) if (stored == first).all() else stored
+        return kept
 
     @property
     def has_zero(self) -> bool:
@@ -89,6 +98,8 @@ class Integers(Quantized):
             raise ValueError(f"the scale {scale.name} must be floating-point, got {scale.dtype}")
         count = scale.shape[-1 - turned_scale] if len(scale.shape) == len(shape) else 1
         base.check_shape(parts, "scale", (*lead, count, n) if turned_scale else (*lead, n, count))
+        if "index" in parts and parts["index"].shape != (k,):
+            base.check_shape(parts, "index", (*lead, k))
         group = _group(listing, scale, k, count)
         dtype = torch.float16 if scale.dtype == "F16" else torch.bfloat16
         found = cls(name, tuple(shape), int4.INT4, parts, group=group, **settings)
@@ -98,7 +109,11 @@ class Integers(Quantized):
         return dataclasses.replace(found, format=own)
 
     def read(self, read: Read, stack: Stack) -> INT4Tensor:
-        data, scale, zero = self.unpack(read)
+        stored = {role: read(part.name) for role, part in self.parts.items() if role != "idle"}
+        index = stored.get("index")  # which tools leave at -1 where they have no use for it
+        if not (index is None or index.equal(self.implied()["index"]) or (index == -1).all()):
+            refuse(f"INT4 with scattered groups ({self.parts['index'].name})")
+        data, scale, zero = self.unpack(stored)
         if zero is None and has_zero(self.format):  # as another weight of the layer has
             zero = torch.full_like(scale, INT4_ZERO, dtype=torch.uint8)
         scale = scale.to(self.format.fields[1].dtype)
@@ -118,7 +133,8 @@ class Integers(Quantized):
         if len(own) > 1 and not self.has_zero and (own.pop() != INT4_ZERO).any():
             raise Misfit(f"{self.name} has zero points")
         scale = own[0].to(DTYPES[self.parts["scale"].dtype])
-        return self.pack(INT4Tensor(data, scale, *own[1:]), kept)
+        implied = {role: kept.get(self.parts[role].name, t) for role, t in self.implied().items()}
+        return self.pack(INT4Tensor(data, scale, *own[1:])) | implied
 
     def _repeated(self, tensor: Tensor) -> Tensor:
         times = self.group // self.format.group

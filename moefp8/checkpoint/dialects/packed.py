@@ -3,14 +3,14 @@
 `weight_packed` is int32 [N, K/8], `weight_scale` [N, K/G] and `weight_zero_point` int32 [N/8, K/G].
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from moefp8.checkpoint.dialects import base, integers
-from moefp8.checkpoint.dialects.base import PACKED, Kept, Listing, Read, Spelling
+from moefp8.checkpoint.dialects.base import PACKED, Listing, Spelling
 from moefp8.checkpoint.dialects.integers import WORD, Integers
 from moefp8.checkpoint.formats import GROUP, refuse
 from moefp8.checkpoint.reader import DTYPES, SPELLINGS
@@ -59,16 +59,13 @@ class PackQuantized(Integers):
         weights |= {"strategy": GROUP, "group_size": self.group}
         return {"format": "pack-quantized", "weights": weights}
 
-    def to_keep(self, read: Read) -> Kept:
-        """Those that say nothing new, where they are not as `pack` would make them."""
-        made = self._implied()
-        stored = {role: read(self.parts[role].name) for role in made}
-        return {self.parts[role].name: t for role, t in stored.items() if not t.equal(made[role])}
+    def implied(self) -> dict[str, Tensor]:
+        made = super().implied()
+        if part := self.parts.get("shape"):
+            made["shape"] = torch.tensor(self.shape, dtype=DTYPES[part.dtype], device="cpu")
+        return made
 
-    def unpack(self, read: Read) -> INT4Tensor:
-        tensors = {role: read(part.name) for role, part in self.parts.items() if role != "idle"}
-        if "index" in tensors:
-            integers.check_order(self.parts["index"].name, tensors["index"], self.group)
+    def unpack(self, tensors: Mapping[str, Tensor]) -> INT4Tensor:
         sizes = tensors["shape"].flatten().tolist() if "shape" in tensors else []
         if sizes and sizes[-2:] != list(self.shape[-2:]):
             refuse(f"integers of another width than 4 bits ({self.parts['shape'].name} is {sizes})")
@@ -78,21 +75,10 @@ class PackQuantized(Integers):
             zero = integers.unpacked(zero.mT)[..., : self.shape[-2]].mT
         return INT4Tensor(tensors["data"].view(torch.uint8), tensors["scale"], zero)
 
-    def pack(self, weight: INT4Tensor, kept: Kept) -> dict[str, Tensor]:
+    def pack(self, weight: INT4Tensor) -> dict[str, Tensor]:
         tensors = {"data": self.parts["data"].holding(weight.data), "scale": weight.scale}
         if weight.zero is not None and self.parts["zero"].dtype == "I8":
             tensors["zero"] = weight.zero.to(torch.int8) - INT4_ZERO
         elif weight.zero is not None:
             tensors["zero"] = integers.in_words(weight.zero.mT).mT
-        return tensors | {
-            role: kept.get(self.parts[role].name, t) for role, t in self._implied().items()
-        }
-
-    def _implied(self) -> dict[str, Tensor]:
-        made = {}
-        if part := self.parts.get("shape"):
-            made["shape"] = torch.tensor(self.shape, dtype=DTYPES[part.dtype], device="cpu")
-        if part := self.parts.get("index"):
-            made["index"] = torch.arange(self.shape[-1], dtype=DTYPES[part.dtype], device="cpu")
-            made["index"] //= self.group
-        return made
+        return tensors

@@ -1,12 +1,12 @@
 """SGLang's `w4afp8`: int8 [N, K/2] in two's complement, and `weight_scale_inv` [N, K/128]."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from moefp8.checkpoint.dialects.base import Kept, Listing, Read
+from moefp8.checkpoint.dialects.base import Listing
 from moefp8.checkpoint.dialects.integers import Integers
 from moefp8.checkpoint.reader import FLOATS
 from moefp8.core.formats import SCALE_SUFFIX, INT4Tensor
@@ -30,9 +30,8 @@ class W4AFP8(Integers):
             ):
                 yield cls.of(listing, name, (*lead, 2 * width), parts)
 
-    def unpack(self, read: Read) -> INT4Tensor:
-        data, scale = (read(self.parts[role].name) for role in ("data", "scale"))
-        return INT4Tensor(data.view(torch.uint8) ^ _SIGNS, scale)
+    def unpack(self, tensors: Mapping[str, Tensor]) -> INT4Tensor:
+        return INT4Tensor(tensors["data"].view(torch.uint8) ^ _SIGNS, tensors["scale"])
 
-    def pack(self, weight: INT4Tensor, kept: Kept) -> dict[str, Tensor]:
+    def pack(self, weight: INT4Tensor) -> dict[str, Tensor]:
         return {"data": self.parts["data"].holding(weight.data ^ _SIGNS), "scale": weight.scale}

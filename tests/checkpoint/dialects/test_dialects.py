@@ -133,6 +133,17 @@ def test_what_compressed_tensors_writes(preset, folder):
     )
 
 
+@pytest.mark.parametrize(("name", "word"), [("gptq", "g_idx"), ("no weight_shape", "weight_g_idx")])
+def test_an_index_of_groups_that_was_left_unset_is_written_back(name, word, folder):
+    write, config, held = WRITERS[name]
+
+    def unset(w):
+        tensors, values = write(w)
+        return tensors | {word: torch.full(w.shape[1:], -1, dtype=torch.int32)}, values
+
+    check(folder, rewrite(folder, unset, config), [held])
+
+
 def test_w4afp8(folder):
     values = rewrite(folder, four_bits.w4afp8, {"quant_method": "w4afp8"}, four_bits.block_fp8)
     model = check(folder, values, ["int4-g128"])

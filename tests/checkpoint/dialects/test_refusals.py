@@ -101,6 +101,7 @@ def test_these_go_on_to_their_weights(config, tmp_path):
     ("source", "word", "damage", "message"),
     [
         ("gptq", "g_idx", lambda t: t.flip(0), "scattered groups"),
+        ("gptq", "g_idx", lambda t: t[:128], "must have shape"),
         ("gptq", "scales", None, "is missing"),
         ("gptq", "scales", lambda t: t[:, :64], "must have shape"),
         ("gptq", "qzeros", lambda t: t.cumsum(1).int(), "ambiguous"),
