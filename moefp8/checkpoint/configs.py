@@ -35,6 +35,7 @@ class Scheme(NamedTuple):
     granularity: str | None = None  # of FP8's scales
     group: int | None = None  # of INT4, which is -1 for a whole row
     routed: bool = False  # whether the config gives it to routed experts by name
+    module: str = ""  # the one module that it is for
 
 
 def _integers(group: Any, has_zero: bool, tool: str) -> Scheme:
@@ -87,6 +88,7 @@ def declared(quantization: dict[str, Any] | None) -> Declared:
         frozenset(scheme.group for scheme in integers if scheme.group),
         frozenset(scheme.format.fields[-1].name == "zero" for scheme in integers),
         qweight,
+        {scheme.module: scheme.format for scheme in schemes if scheme.module},
     )
 
 
@@ -170,7 +172,9 @@ def _modelopt(method: str, settings: dict[str, Any]) -> Iterator[Scheme]:
         scheme = _MODELOPT[algorithm]
         if scheme.format == NVFP4 and layer.get("group_size") not in (None, NVFP4.group):
             refuse(f"ModelOpt {algorithm} in groups of {layer['group_size']}")
-        yield scheme._replace(routed=bool(ROUTED.search(name)))
+        if layer.get("pre_quant_scale"):
+            refuse(f"ModelOpt {algorithm} with smoothed activations (pre_quant_scale)")
+        yield scheme._replace(routed=bool(ROUTED.search(name)), module=name)
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> Iterator[Scheme]:

@@ -1,5 +1,6 @@
 """What a config says of its checkpoint's format. The tensors have the last word."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
 from moefp8.core.formats import Format
@@ -19,6 +20,7 @@ class Declared(NamedTuple):
     groups: frozenset[int] = frozenset()  # the channels under one of INT4's scales
     zero_points: frozenset[bool] = frozenset()  # whether INT4 weights have them
     qweight: str | None = None  # how such a tensor lies: a key of `dialects.gptq.LAYOUTS`
+    modules: Mapping[str, Format] = {}  # those that the config names one by one
 
 
 class Unreadable(ValueError):

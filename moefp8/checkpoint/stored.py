@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
 import torch
@@ -28,7 +28,26 @@ _OTHER_FORMATS = {
     "weight_global_scale": "NVFP4 beside weights of another format",
     "weight_packed": "packed weights of an unknown kind",
 }
-_SMOOTHING = (".pre_quant_scale", ".act.scales")
+_SMOOTHING = ("pre_quant_scale", ".act.scales")
+# The last word of a tensor's name, with what it tells of the module's weight. The first counts.
+_TELLING = {
+    **dict.fromkeys(("weight_scale_2", "weight_global_scale"), "NVFP4"),
+    **dict.fromkeys(("qweight", "weight_packed"), "packed weights"),
+    "weight": "unpacked weights",
+}
+
+
+def check_smoothing(names: Iterable[str]) -> None:
+    for name in names:
+        if name.endswith(_SMOOTHING):
+            refuse(f"a format with smoothed activations ({name})")
+
+
+def kinds_by_name(names: Iterable[str]) -> dict[str, str]:
+    """Each module's kind of weight, as far as its tensors' names tell. No layer holds two."""
+    split = [name.rpartition(".") for name in names]
+    told = reversed(_TELLING.items())
+    return {module: kind for word, kind in told for module, _, last in split if last == word}
 
 
 class Weights:
@@ -62,10 +81,9 @@ class Weights:
                 self.tensors.pop(part, None)
             own = weight.in_own_layout(stored)
             self.tensors[name] = Stored(stored.file, weight.format.title, weight.shape, own)
+        check_smoothing(self.tensors)
         for name in self.tensors:
             module, _, word = name.rpartition(".")
-            if name.endswith(_SMOOTHING):
-                refuse(f"a format with smoothed activations ({name})")
             if word in _OTHER_FORMATS and known(f"{module}.weight"):
                 refuse(f"{_OTHER_FORMATS[word]} ({name})")
 

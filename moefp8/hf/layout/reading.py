@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -102,10 +103,7 @@ class Reading:
                 for name in weights.quantized.keys() & own:
                     weights.hold_in(name, common)
             else:
-                each = (
-                    f"{kind.title if kind else 'floats'} ({name})" for kind, name in kinds.items()
-                )
-                refuse(f"{' and '.join(each)} within one layer's experts")
+                _refuse_mixture((kind.title if kind else "floats", n) for kind, n in kinds.items())
         for pair in self.layout.tied_experts.items():
             if pair[0] not in self.excluded:
                 formats |= dict.fromkeys(pair, next(formats[m] for m in pair if m in formats))
@@ -223,6 +221,23 @@ class Reading:
         for slot in range(form.experts * parts):
             if slot not in taken:
                 raise Incomplete(f"the checkpoint lacks expert {slot // parts} of {module}.{leaf}")
+
+
+def check_kinds(layout: ModelLayout, kinds: Mapping[str, str]) -> None:
+    """Raise if two of one layer's experts differ. `kinds` is by the stored names of modules."""
+    layers: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for module, kind in kinds.items():
+        place = layout.locate(name := f"{module}.weight")
+        if place.known and place.module in layout.forms:
+            layers[place.module].setdefault(kind, name)
+    for found in layers.values():
+        if len(found) > 1:
+            _refuse_mixture(found.items())
+
+
+def _refuse_mixture(kinds: Iterable[tuple[str, str]]) -> NoReturn:
+    each = (f"{kind} ({name})" for kind, name in kinds)
+    refuse(f"{' and '.join(each)} within one layer's experts")
 
 
 def _slots(

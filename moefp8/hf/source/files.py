@@ -6,7 +6,7 @@ import glob
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -173,7 +173,8 @@ class Source:
                 f"the tokenizer in {files.folder} cannot be read: {error!r}"
             ) from error
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self, vet: Callable[[Collection[str]], None] | None = None) -> Checkpoint:
+        """`vet` is given the names in the index before any shard is fetched, and may raise."""
         files, again = self.files, self.files.hub.get("force_download")
         if not files.has(*reader.ENTRY_POINTS) or again:
             files.fetch(*reader.ENTRY_POINTS)
@@ -184,6 +185,8 @@ class Source:
             )
         shards = reader.shard_names(self.folder)
         if again or not all((self.folder / name).exists() for name in shards):
+            if vet and shards != [reader.SINGLE_FILE]:
+                vet(reader.read_index(reader.entry_point(self.folder)))
             files.fetch(*map(glob.escape, shards))
         return Checkpoint(self.folder, "missing" if files.local else UNCACHED)
 

@@ -2,15 +2,17 @@
 
 import contextlib
 import copy
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
-from moefp8.checkpoint.stored import Weights
+from moefp8.checkpoint.stored import Weights, check_smoothing, kinds_by_name
 from moefp8.core.formats import BLOCK_FP8, Format
 from moefp8.hf.layout import Incomplete, ModelLayout, Reading
+from moefp8.hf.layout.reading import check_kinds
 from moefp8.hf.source.adapter import Adapter
 from moefp8.hf.source.architecture import model_class, skeleton
 from moefp8.hf.source.files import Source
@@ -42,7 +44,7 @@ def open_model(
     floats: Format = BLOCK_FP8,
     exclude: Sequence[str] = (),
 ) -> Opened:
-    """Refuse what the config rules out, then fetch the weights and check all their headers.
+    """Refuse what the config or the index rules out, then fetch the weights and check them all.
 
     `floats` is what float experts are to become, but for those that `exclude` or the config names.
     """
@@ -52,6 +54,8 @@ def open_model(
     for name, form in () if declared.experts else whole.forms.items():
         if name not in excluded:
             form.check(name, floats)
+    if declared.modules and source.headers() is None:  # or else the tensors decide
+        check_kinds(whole, {module: own.title for module, own in declared.modules.items()})
     opened = _read(source, config, whole, key_mapping)
     layout = opened.reading.layout
     if layout.forms.keys() != whole.forms.keys():
@@ -60,11 +64,20 @@ def open_model(
     return opened
 
 
+def _check_index(layout: ModelLayout, names: Collection[str]) -> None:
+    check_smoothing(names)
+    layout.locate_all(names)
+    check_kinds(layout, kinds_by_name(names))
+
+
 def _read(
     source: Source, config: PreTrainedConfig, whole: ModelLayout, key_mapping: dict[str, str] | None
 ) -> Opened:
     """As the model `whole`, or as another of the config's that fits the tensors better."""
-    declared, checkpoint = source.declared(), source.checkpoint()
+    declared, checkpoint = (
+        source.declared(),
+        source.checkpoint(functools.partial(_check_index, whole)),
+    )
 
     def read(config: PreTrainedConfig, layout: ModelLayout) -> Opened:
         layout.locate_all(checkpoint.tensors)

@@ -10,6 +10,7 @@ from four_bits import (
     MODELOPT_CONFIG,
     asymmetric,
     awq,
+    block_fp8,
     compressed_config,
     gptq,
     gptq_config,
@@ -32,8 +33,9 @@ SOURCES = {
 }
 
 
-def mixed(algorithm):
-    layers = {"model.layers.0.mlp.experts.0.up_proj": {"quant_algo": algorithm}}
+def mixed(algorithm, fp8="model.layers.1.block_sparse_moe.experts.0.w2"):
+    layers = {"model.layers.0.block_sparse_moe.experts.0.w3": {"quant_algo": algorithm}}
+    layers[fp8] = {"quant_algo": "FP8"}
     return MODELOPT_CONFIG | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
 
 
@@ -61,7 +63,9 @@ def mixed(algorithm):
         ({"quant_method": "compressed-tensors", "config_groups": {"W8A16": ["Linear"]}}, "W8A16"),
         (MODELOPT_CONFIG | {"quant_algo": "NVFP4_AWQ"}, "ModelOpt NVFP4_AWQ"),
         (MODELOPT_CONFIG | {"group_size": 32}, "NVFP4 in groups of 32"),
+        (MODELOPT_CONFIG | {"pre_quant_scale": True}, "smoothed activations"),
         (mixed("W4A8_AWQ"), "ModelOpt W4A8_AWQ"),
+        (mixed("NVFP4", "model.layers.0.block_sparse_moe.experts.1.w2"), "within one layer's"),
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}, "INT4"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         (BLOCK_CONFIG | {"weight_block_size": [32, 32]}, "32x32 blocks"),
@@ -116,6 +120,7 @@ def test_these_go_on_to_their_weights(config, tmp_path):
         ("modelopt", "weight_scale_2", lambda t: t * torch.nan, "NaN"),
         ("modelopt", "weight_scale", lambda t: t[:, :8], "must have shape"),
         ("modelopt", "pre_quant_scale", lambda _: torch.ones(256), "smoothed"),
+        ("modelopt", "input_quantizer._pre_quant_scale", lambda _: torch.ones(256), "smoothed"),
     ],
 )
 def test_a_bad_tensor_is_named(source, word, damage, message, folder):
@@ -132,6 +137,30 @@ def test_a_bad_tensor_is_named(source, word, damage, message, folder):
 def test_one_layers_experts_have_one_kind_of_weights(others, folder):
     rewrite(folder, {"3.down_proj": others, "": pack_quantized}, gptq_config())
     with pytest.raises(ValueError, match=rf"\({EXPERT}\.weight\).*within one layer's experts"):
+        moefp8.from_pretrained(folder)
+
+
+def smoothed(w):
+    tensors, values = modelopt(w)
+    return tensors | {"pre_quant_scale": torch.ones(w.shape[1])}, values
+
+
+@pytest.mark.parametrize(
+    ("one", "rest", "message"),
+    [
+        (smoothed, modelopt, rf"smoothed activations \({EXPERT}"),
+        (block_fp8, modelopt, rf"unpacked weights \({EXPERT}.*within one layer's"),
+        (None, gptq, rf"unpacked weights \({EXPERT}.*within one layer's"),
+        (modelopt, pack_quantized, rf"NVFP4 \({EXPERT}.*within one layer's"),
+        (None, block_fp8, "weights file .* is missing"),
+        (pack_quantized, pack_quantized, "weights file .* is missing"),
+    ],
+)
+def test_the_index_tells_before_any_shard_is_there(one, rest, message, folder):
+    rewrite(folder, {"3.down_proj": one, "": rest}, gptq_config(), others=block_fp8)
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
         moefp8.from_pretrained(folder)
 
 
