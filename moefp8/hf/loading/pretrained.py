@@ -98,7 +98,8 @@ def from_pretrained(
     model.name_or_path = model.config.name_or_path = source.files.name
     conversions = layout.conversions.used()
     unloaded.remember(model, layout, source.files.folder, weights.checkpoint, weights.listing.taken)
-    if not ranks and any(w.format != BLOCK_FP8 for w in weights.quantized.values()):
+    four_bits = any(weight.format != BLOCK_FP8 for weight in weights.quantized.values())
+    if four_bits and not ranks and not options.get("key_mapping"):
         origin.remember(model, weights, opened.reading, source)
     if adapter:
         adapter.apply(model)

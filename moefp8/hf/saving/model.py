@@ -34,7 +34,6 @@ from moefp8.hf.source.architecture import (
     skeleton_of,
 )
 from moefp8.hf.source.files import GENERATION_CONFIG
-from moefp8.offload.spread import Spread
 
 _NO_EFFECT = ("safe_serialization", "save_function", "save_peft_format", "save_original_format")
 _HUB = ("repo_id", "token", "private", "commit_message", "create_pr")
@@ -170,13 +169,10 @@ def _plans(model: PreTrainedModel, state: State) -> Iterator[Plan]:
         mark_excluded(own, excluded)
         yield Plan(layout, Contents(entries), own, source.files, source.unused)
 
-    stored = _stored(model, layout, state, formats, excluded)
-    headers = {n: Stored(Path("the model"), "", tuple(t.shape), False) for n, t in stored.items()}
-    layout.locate_all(headers)
     try:
-        reading = Reading(layout, headers)
-    except ValueError as error:
-        raise ValueError(f"cannot save this model, which would not load again: {error}") from None
+        stored, reading = _stored(model, model, layout, state, formats, excluded)
+    except ValueError:  # its files' names needed a `key_mapping`, so it gets the usual ones
+        stored, reading = _stored(model, skeleton_of(model), layout, state, formats, excluded)
     reading.exclude(excluded, lambda name: None)
     linears = [name for name in reading.others if stored[name].is_meta]
     for name in linears:
@@ -211,12 +207,13 @@ def _describes(settings: dict[str, Any], config: PreTrainedConfig, model: nn.Mod
 
 def _stored(
     model: PreTrainedModel,
+    named_as: nn.Module,
     layout: ModelLayout,
     state: State,
     formats: Formats,
     excluded: Collection[str],
-) -> dict[str, Tensor]:
-    """Undo the conversions that loading made. Quantised weights take part by shape alone."""
+) -> tuple[dict[str, Tensor], Reading]:
+    """Undo the conversions that loaded `named_as`. Quantised weights take part by shape alone."""
     plain = {key: state[key] for key in layout.state if not layout.owner(key)}
     names = (f"{module}.{name}" for module in excluded for name in layout.forms[module].tensors)
     plain |= {key: state[key] for key in names}
@@ -225,22 +222,22 @@ def _stored(
     copies = [
         follower
         for follower, first in layout.tied_experts.items()
-        if follower not in excluded and _shared(state, follower, first)
+        if follower not in excluded
+        and all(origin.is_shared(state, f"{follower}.{w}", f"{first}.{w}") for w in WEIGHTS)
     ]
     shapes = {k: t for k, t in shapes.items() if (layout.owner(k) or [None])[0] not in copies}
     floats = compat.remove_tied_weights_from_state_dict(floats, model)
-    stored = compat.revert_conversions(layout.skeleton, model, floats | shapes)
+    stored = compat.revert_conversions(layout.skeleton, named_as, floats | shapes)
     if not all(layout.knows(name) for name, tensor in stored.items() if tensor.is_meta):
         # The experts came in our layout, and a conversion for other tensors took their names.
         own = {key: shapes.pop(key) for key in list(shapes) if layout.owner(key)}
-        stored = compat.revert_conversions(layout.skeleton, model, floats | shapes) | own
-    return stored
-
-
-def _shared(state: State, follower: str, first: str) -> bool:
-    keys = [(f"{follower}.{leaf}", f"{first}.{leaf}") for leaf in WEIGHTS]
-    pairs = [(state[a], state[b]) for a, b in keys]
-    return all(a is b if isinstance(a, Spread) else a.data_ptr() == b.data_ptr() for a, b in pairs)
+        stored = compat.revert_conversions(layout.skeleton, named_as, floats | shapes) | own
+    headers = {n: Stored(Path("the model"), "", tuple(t.shape), False) for n, t in stored.items()}
+    layout.locate_all(headers)
+    try:
+        return stored, Reading(layout, headers)
+    except ValueError as error:
+        raise ValueError(f"cannot save this model, which would not load again: {error}") from None
 
 
 def _entries(output: Output, state: State, floats: State) -> list[Entry]:

@@ -4,6 +4,7 @@ Each tool and family has its own names, types and shapes. So the model remembers
 files, and the small tensors that it has no use for.
 """
 
+import collections
 import functools
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -27,6 +28,7 @@ from moefp8.hf.saving import unloaded
 from moefp8.hf.saving.checks import Formats, State, formats_of
 from moefp8.hf.saving.unloaded import Unloaded
 from moefp8.hf.source import Source
+from moefp8.offload.spread import Spread
 
 _KEPT = "_moefp8_origin"
 
@@ -76,9 +78,7 @@ class Coded(NamedTuple):
     def fits(self, state: State, formats: Formats) -> bool:
         own = self.stored.format
         k = self.stored.shape[-2 if self.stored.turned or self.stack.packing.transposed else -1]
-        *_, rows, width = state[self.key].shape
-        same_shape = rows in (self.rows, 2 * self.rows) and width * own.codes_per_byte == k
-        return formats.get(self.key) == own and same_shape
+        return formats.get(self.key) == own and state[self.key].shape[-1] * own.codes_per_byte == k
 
     def tensors(self, state: State) -> dict[str, Tensor]:
         matrix = functools.partial(matrix_at, state, self.key, self.stored.format, self.rows)
@@ -130,15 +130,32 @@ class Origin(NamedTuple):
         state = {key: tensor for key, tensor in state.items() if key not in made}
         state |= compat.revert_conversions(layout.skeleton, model, made) if made else {}
         keys = {record.key for record in self.records}
+        for pair in compat.ties(layout.skeleton).items():  # the files need hold only one of two
+            if keys.intersection(pair) and is_shared(state, *pair):
+                keys.update(pair)
         keys |= {name for key in keys & formats.keys() for name in formats[key].names(key)}
-        if state.keys() - keys - compat.ties(layout.skeleton).keys() or not all(
+        if state.keys() - keys or not all(
             record.key in state and record.fits(state, formats) for record in self.records
         ):
+            return None
+        rows: dict[str, int] = collections.Counter()
+        for record in self.records:
+            if isinstance(record, Coded):
+                rows[record.key] += record.rows * len(record.stack.slots)
+        if any(count != state[key].shape[:-1].numel() for key, count in rows.items()):
             return None
         return [Entry(0, dict(self.unused).copy)] + [
             Entry(record.stored.size, functools.partial(record.tensors, state))
             for record in sorted(self.records, key=lambda r: compat.natural_order(r.stored.name))
         ]
+
+
+def is_shared(state: State, key: str, other: str) -> bool:
+    """Whether two tensors that the config ties are still one. Floats may be copies of one."""
+    a, b = state.get(key), state.get(other)
+    if a is None or b is None or isinstance(a, Spread) or isinstance(b, Spread):
+        return a is b
+    return a.data_ptr() == b.data_ptr() or (a.itemsize > 1 and a.equal(b.to(a.device)))
 
 
 def recall(model: nn.Module) -> Origin | None:

@@ -39,6 +39,7 @@ from tiny_models import (
     logits,
     plain_load,
     saved_model,
+    tiny_model,
     typical_error,
 )
 
@@ -305,6 +306,28 @@ def test_what_is_saved_is_the_model_as_it_is_now(change, folder, tmp_path):
     got, expected = values_of(moefp8.from_pretrained(folder)), values_of(model)
     for key in expected:  # compressed-tensors holds a global scale's reciprocal
         assert row_error(got[key], expected[key]) <= 2e-7 * (change == "attention"), key
+
+
+def test_a_head_is_saved_once_it_is_no_longer_tied(tmp_path):
+    folder = saved_model(tmp_path / "model", "mixtral", tie_word_embeddings=True, hidden_size=128)
+    rewrite(folder, awq, AWQ_CONFIG)
+    model = load(folder)
+    model.save_pretrained(folder, state_dict={k: t.clone() for k, t in model.state_dict().items()})
+    assert any(name.endswith("qweight") for name in read_tensors(folder))
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(folder)
+    assert_same_model(load(folder), model)
+
+
+@pytest.mark.parametrize("experts", [2, 8])
+def test_a_model_is_saved_with_another_number_of_experts(experts, tmp_path):
+    folder = saved_model(tmp_path / "model", "mixtral", hidden_size=128)
+    rewrite(folder, pack_quantized, compressed_config())
+    model, other = load(folder), tiny_model("mixtral", hidden_size=128, num_local_experts=experts)
+    model.model.layers = moefp8.replace_experts(other, format="int4").model.layers
+    model.config.num_local_experts = experts
+    model.save_pretrained(folder)
+    assert_same_model(load(folder), model)
 
 
 def test_a_prediction_layer_outlasts_a_save(folder, tmp_path):

@@ -8,7 +8,7 @@ import torch
 from checked_loads import assert_written_back, load, values_of
 from foreign_formats import edit_config, read_tensors, write_tensors
 from four_bits import MODELOPT_CONFIG, compressed_config, modelopt, pack_quantized, rewrite
-from tiny_families import family_model
+from tiny_families import family_model, has_family
 from tiny_models import expert_layers, saved_model
 
 from moefp8.hf.experts import find_experts
@@ -117,6 +117,19 @@ def test_granites_fused_linear_layers(write, config, held, tmp_path):
     folder = saved_model(tmp_path / "model", "granitemoe")
     config = config or compressed_config(symmetric=False)
     check(folder, fuse(folder, write, config, as_modules), held)
+
+
+@pytest.mark.slow
+def test_experts_that_an_encoder_and_a_decoder_share(tmp_path):
+    if not has_family("diffusion_gemma"):
+        pytest.skip("this transformers lacks the family")
+    folder = saved(tmp_path / "model", "diffusion_gemma")
+    fuse(folder, pack_quantized, compressed_config(), as_modules)
+    model = load(folder)
+    model.save_pretrained(tmp_path / "saved")
+    assert read_tensors(tmp_path / "saved").keys() == read_tensors(folder).keys()
+    again = load(tmp_path / "saved").state_dict()
+    torch.testing.assert_close(again, model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from foreign_formats import files
+from foreign_formats import files, read_tensors, write_tensors
+from four_bits import AWQ_CONFIG, awq, rewrite
 from tiny_families import has_family, saved_family
 from tiny_models import (
     assert_same_model,
@@ -123,3 +124,17 @@ def test_experts_that_transformers_rearranges_are_saved_again_from_our_layout(tm
     moefp8.from_pretrained(tmp_path).save_pretrained(tmp_path)
     loaded = moefp8.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("way", ["floats", "four bits", "swapped"])
+def test_names_that_needed_a_key_mapping_are_saved_as_the_usual_ones(way, tmp_path):
+    folder, options = saved_model(tmp_path / "in", "mixtral"), {"key_mapping": {"^net": "model"}}
+    if way == "four bits":
+        rewrite(folder, awq, AWQ_CONFIG)
+    write_tensors(folder, {n.replace("model.", "net."): t for n, t in read_tensors(folder).items()})
+    if way == "swapped":
+        model = moefp8.replace_experts(plain_load(folder, **options))
+    else:
+        model = moefp8.from_pretrained(folder, **options)
+    model.save_pretrained(tmp_path / "out")
+    assert_same_model(moefp8.from_pretrained(tmp_path / "out"), model)
