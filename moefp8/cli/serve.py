@@ -2,16 +2,19 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import socket
 import sys
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 
 from moefp8.cli import answering
 from moefp8.cli.conversation import limits
+from moefp8.cli.conversation.relay import Relay
 from moefp8.cli.conversation.template import has_template
 
 EXTRA = ("fastapi", "openai", "uvicorn")
@@ -22,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         raise RuntimeError(f"serve needs {', '.join(missing)}: install the extra, moefp8[serve]")
     _check_address(args.host, args.port)
     served = _Served(args)
-    if not has_template(served.tokenizer()):
+    if not has_template(served.tokenizer):
         print("moefp8: this model has no chat template, so use /v1/completions", file=sys.stderr)
 
     from moefp8.hf.server import serve
@@ -48,8 +51,13 @@ class _Served:
     def name(self) -> str:
         return self.args.model
 
+    @functools.cached_property
     def tokenizer(self) -> Any:
         return answering.load_tokenizer(self.args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A tokenizer with its own code could not be unpickled in the model's process."""
+        return type(self), (self.args,)
 
     def configs(self) -> tuple[PreTrainedConfig, GenerationConfig]:
         source = answering.source_of(self.args)
@@ -64,14 +72,33 @@ class _Served:
             tokens = torch.ones(1, 8, dtype=torch.long, device=model.device)
             model.generate(tokens, attention_mask=tokens, min_new_tokens=2, max_new_tokens=2)
         _for_requests(model.generation_config, ends)
-        return model
+        return _Relayed(model, ends)
 
     def _ends(self) -> limits.Ends:
-        return limits.ends_of(answering.source_of(self.args), self.tokenizer())
+        return limits.ends_of(answering.source_of(self.args), self.tokenizer)
+
+
+@dataclasses.dataclass
+class _Relayed:
+    """The model as the server sees it."""
+
+    _model: Any
+    _ends: limits.Ends
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def generate(self, tokenizer: Any, streamer: Any = None, **options: Any) -> Tensor:
+        # Older servers put a request's settings in a config of its own.
+        asked = vars(options["generation_config"]) if "generation_config" in options else options
+        stops = limits.strings_of("the request", asked.get("stop_strings"))
+        asked["stop_strings"] = None
+        ends = self._ends._replace(strings=self._ends.strings + stops)
+        return Relay(tokenizer, ends, streamer).generate(self._model, **options)
 
 
 def _for_requests(settings: GenerationConfig, ends: limits.Ends) -> GenerationConfig:
-    settings.eos_token_id, settings.stop_strings = [*ends.tokens] or None, [*ends.strings] or None
+    settings.eos_token_id = [*ends.tokens] or None
     # The server turns sampling off at a temperature of 0, but never on.
     settings.do_sample = True
     return settings

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.generation import BaseStreamer
 
 from moefp8.cli.conversation.limits import Ends
+from moefp8.cli.conversation.spelling import first_stop, text_after, text_of
 
 START, CHANNEL, MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 
@@ -44,7 +45,7 @@ class TimedStreamer(BaseStreamer):
             elif self._header is None:
                 self.ended = self._messages[-1].add(token)
             elif mark == MESSAGE:
-                final = _decode(self.tokenizer, self._header).lstrip().startswith("final")
+                final = text_of(self.tokenizer, self._header).lstrip().startswith("final")
                 self._messages[-1].close()
                 stream = sys.stdout if final else sys.stderr
                 self._messages.append(_Message(self.tokenizer, self.ends.strings, stream))
@@ -55,7 +56,7 @@ class TimedStreamer(BaseStreamer):
     def end(self) -> None:
         self.ended |= self._messages[-1].close()
         if self._header:  # cut short, or not a header after all
-            print(_decode(self.tokenizer, self._header), file=sys.stderr)
+            print(text_of(self.tokenizer, self._header), file=sys.stderr)
         if not self.answer():
             print(flush=True)
 
@@ -76,7 +77,7 @@ class _Message:
     def __init__(self, tokenizer: Any, stops: tuple[str, ...], stream: TextIO) -> None:
         self.tokenizer, self.stops, self.stream = tokenizer, stops, stream
         self.text = ""  # that has been printed
-        self._before: list[int] = []  # a token's text depends on what it follows
+        self._before: list[int] = []
         self._waiting: list[int] = []
         # Each character that is held back, and whether it shows. Those of special tokens do not,
         # but a stop string may name them.
@@ -88,7 +89,7 @@ class _Message:
         self._waiting.append(token)
         text = self._new_text()
         if not text and self.stops:
-            self._held += [(char, False) for char in _decode(self.tokenizer, [token], special=True)]
+            self._held += [(char, False) for char in text_of(self.tokenizer, [token], special=True)]
         elif text and not text.endswith("\ufffd"):
             self._held += [(char, True) for char in text]
             self._before, self._waiting = self._waiting, []
@@ -103,20 +104,13 @@ class _Message:
         return self._stopped
 
     def _new_text(self) -> str:
-        known = _decode(self.tokenizer, self._before)
-        return _decode(self.tokenizer, self._before + self._waiting)[len(known) :]
+        return text_after(self.tokenizer, self._before, self._waiting)
 
     def _release(self, last: bool) -> bool:
         held = "".join(char for char, _ in self._held)
-        found = [held.index(stop) for stop in self.stops if stop in held]
-        begun = (i for i in range(len(held)) if any(s.startswith(held[i:]) for s in self.stops))
-        sure = min(found) if found else len(held) if last else next(begun, len(held))
+        sure, found = first_stop(held, self.stops)
+        sure = len(held) if last and not found else sure
         text = "".join(char for char, shows in self._held[:sure] if shows)
-        self.text, self._held, self._stopped = self.text + text, self._held[sure:], bool(found)
+        self.text, self._held, self._stopped = self.text + text, self._held[sure:], found
         print(text, end="", file=self.stream, flush=True)
         return self._stopped
-
-
-def _decode(tokenizer: Any, tokens: list[int], special: bool = False) -> str:
-    options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
-    return str(tokenizer.decode(tokens, **options)) if tokens else ""

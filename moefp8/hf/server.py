@@ -25,6 +25,7 @@ class Served(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
     def tokenizer(self) -> Any: ...
 
     def configs(self) -> tuple[PreTrainedConfig, GenerationConfig]: ...
@@ -57,7 +58,7 @@ class _Loader(_OWN):
     def load_processor(self, name: str, **options: Any) -> Any:
         if name not in (self.served.name, f"{self.served.name}@main"):  # from /load_model
             raise ValueError(f"this server has only {self.served.name}")
-        return self.served.tokenizer()
+        return self.served.tokenizer
 
     _load_processor = load_processor
 

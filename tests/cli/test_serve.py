@@ -51,13 +51,13 @@ def test_it_has_generates_options_for_loading_and_listens_on_loopback():
 
 def test_the_model_is_loaded_with_them_and_ends_where_generates_does(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    ends = {"generation_config.json": {"eos_token_id": 9, "stop_strings": "w8"}}
+    ends = {"generation_config.json": {"eos_token_id": 9}}
     folder = edit(with_template(tmp_path), ends | {"tokenizer_config.json": {"eos_token": "w4"}})
     served = serve._Served(parsed("serve", folder, "--format", "nvfp4", "--device", "cpu"))
     model = served.model()
     assert {m.format.name for m in model.modules() if isinstance(m, QuantizedExperts)} == {"nvfp4"}
     for settings in (model.generation_config, served.configs()[1]):
-        assert (settings.eos_token_id, settings.stop_strings) == ([9, 4], ["w8"])
+        assert settings.eos_token_id == [9, 4]
 
 
 def test_the_server_is_told_the_context_that_yarn_gives(tmp_path):

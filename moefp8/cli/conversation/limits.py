@@ -26,11 +26,12 @@ def ends_of(source: Source, tokenizer: Any) -> Ends:
     tokens = next(filter(None, map(_listed, said)), [])
     for name in ("eos_token_id", "eot_token_id"):
         tokens += _listed(getattr(tokenizer, name, None))
-    strings = _listed(settings.stop_strings)
-    for name, values, kind in (("eos_token_id", tokens, int), ("stop_strings", strings, str)):
-        for wrong in (value for value in values if type(value) is not kind):
-            raise ValueError(f"{source.name} has {wrong!r} in {name}, which is no {kind.__name__}")
-    return Ends(tuple(dict.fromkeys(tokens)), tuple(filter(None, strings)))
+    tokens = _checked(source.name, "eos_token_id", tokens, int)
+    return Ends(tuple(dict.fromkeys(tokens)), strings_of(source.name, settings.stop_strings))
+
+
+def strings_of(owner: str, stop_strings: Any) -> tuple[str, ...]:
+    return tuple(filter(None, _checked(owner, "stop_strings", _listed(stop_strings), str)))
 
 
 def context_length(config: Any) -> int:
@@ -68,6 +69,12 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
     """There is one for the model, or one for each kind of layer."""
     given = getattr(config, "rope_parameters", None) or {}
     return [r for r in (given, *given.values()) if isinstance(r, dict) and "rope_type" in r]
+
+
+def _checked(owner: str, name: str, values: list[Any], kind: type) -> list[Any]:
+    for wrong in (value for value in values if type(value) is not kind):
+        raise ValueError(f"{owner} has {wrong!r} in {name}, which is no {kind.__name__}")
+    return values
 
 
 def _listed(value: Any) -> list[Any]:
