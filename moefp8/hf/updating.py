@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from moefp8.checkpoint.weights import check_scaled, quantize_matrix
 from moefp8.core import checks
 from moefp8.core.formats import BLOCK_FP8, Weight
-from moefp8.hf.experts import WEIGHTS, ExpertsForm
+from moefp8.hf.experts import WEIGHTS, ExpertsForm, order
 from moefp8.layers import ExpertParallel, FP8Linear, QuantizedExperts
 
 # Weights quantised at once. A GPU wants few launches, and a CPU wants to stay in its cache.
@@ -120,8 +120,10 @@ class _Leaf:
     def write(self, *given: Tensor) -> None:
         own, form, leaf = self.layer.get_parameter(self.leaf), self.form, self.leaf
         if leaf not in WEIGHTS:
-            bias = form.bias(leaf, *given)
-            own.copy_(bias[self.share] if bias.dim() > 1 else bias)
+            bias: Any = given[0][self.share] if given[0].dim() > 1 else given[0]
+            if leaf == form.rearranged.bias and not order.is_marked(given[0]):
+                bias = order.ordered_bias(bias, own, form.bias(leaf, bias))
+            own.copy_(bias)
             return
         stacks, (_, n, k) = [form.stacked(t)[self.share] for t in given], form.leaf_shape(leaf)
         step = max(1, (CPU_SLAB if own.is_cpu else GPU_SLAB) // (n * k))
@@ -156,6 +158,8 @@ def _targets(model: nn.Module) -> dict[str, _Target]:
             own = {"bias": module.bias}
         targets += [_Plain([prefix + name], t) for name, t in own.items() if t is not None]
         todo += [(f"{prefix}{n}.", m) for n, m in module._modules.items() if m is not None]
+        if "base_layer" in module._modules:  # an adapter of PEFT's has taken its place
+            todo.append((prefix, module.base_layer))
     return {name: target for target in targets for name in target.names}
 
 

@@ -171,6 +171,17 @@ def test_every_rewrite_follows(family, monkeypatch):
     assert launches
 
 
+def test_layers_beneath_an_adapter_keep_their_plain_names(plain):
+    peft = pytest.importorskip("peft")
+    new = trained(plain)
+    model, expected = swapped(plain), swapped(new)
+    for each in (model, expected):
+        torch.manual_seed(0)
+        each.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    moefp8.update_weights(model, new.state_dict())
+    assert_same_model(model, expected)
+
+
 def test_a_stream_holds_one_tensor_at_a_time(plain):
     sent = []
 

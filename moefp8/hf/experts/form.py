@@ -71,6 +71,16 @@ class ExpertsForm:
         """The leaves that stay float tensors: biases, and a norm's weight."""
         return tuple(held.leaf for held in self.tensors.values() if held.packing is None)
 
+    @property
+    def rearranged(self) -> Rearranged:
+        moved = {
+            leaf: packing
+            for leaf in WEIGHTS
+            if leaf in self.tensors and (packing := self.packing(leaf)) != Packing(packing.parts)
+        }
+        alternates = self.interleaved and GATE_UP_BIAS in self.tensors
+        return Rearranged(moved, GATE_UP_BIAS if alternates else None)
+
     def names(self, leaf: str) -> list[str]:
         """The module's tensors that fill a leaf, in order."""
         return [name for name, held in self.tensors.items() if held.leaf == leaf]
@@ -154,13 +164,7 @@ class ExpertsForm:
     ) -> QuantizedExperts:
         """The layer that stands for `module`, with these for its weights."""
         layer = QuantizedExperts.of(*weights, **self._options(module) | options)
-        moved = {
-            leaf: packing
-            for leaf in WEIGHTS
-            if leaf in self.tensors and (packing := self.packing(leaf)) != Packing(packing.parts)
-        }
-        alternates = self.interleaved and GATE_UP_BIAS in self.tensors
-        Rearranged(moved, GATE_UP_BIAS if alternates else None).guard(layer)
+        self.rearranged.guard(layer)
         return layer.train(module.training)
 
     def _options(self, module: nn.Module) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`load_state_dict` for a layer that holds a tensor under the model's name, in another order.
+"""Taking tensors for a layer that holds some under the model's names, in another order.
 
 The layer has its outputs in rows, with the gate's before the up's. A model may hold its weights
 turned round, and gpt-oss alternates gate and up. No shape shows that in a bias or a square weight.
@@ -43,13 +43,13 @@ class Rearranged:
             for name, own in held.items()
             if isinstance(given := state.get(prefix + name), Tensor)
             and given.shape == own.shape
-            and not (given.is_meta or hasattr(given, _MARK))
+            and not (given.is_meta or is_marked(given))
         }
         # Only the layer's own weights all have its shapes, and their bias was saved with them.
         whole = unmarked.keys() >= set(layer.exact)
         for name, given in unmarked.items():
             if name == self.bias:
-                ordered = _ordered_bias(given, held[name], whole)
+                ordered = ordered_bias(given, held[name], given if whole else None)
             elif not whole and self._fits_both(name, given) and not _same(given, held[name]):
                 ordered = None
             else:
@@ -72,6 +72,11 @@ def _mark(layer: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any
         setattr(state[prefix + name], _MARK, True)
 
 
+def is_marked(given: Tensor) -> bool:
+    """Whether it comes straight from a layer's `state_dict`."""
+    return hasattr(given, _MARK)
+
+
 def _same(given: Tensor, own: Tensor) -> bool:
     return not own.is_meta and all(
         a.to(b.device).float().equal(b.float()) for a, b in zip(given, own, strict=True)
@@ -79,11 +84,11 @@ def _same(given: Tensor, own: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _ordered_bias(given: Tensor, own: Tensor, with_weights: bool) -> Tensor | None:
-    """A tuned bias stays near the present one, which tells its order."""
+def ordered_bias(given: Tensor, own: Tensor, otherwise: Tensor | None) -> Tensor | None:
+    """In the layer's order. A tuned bias stays near the present one, which tells its own."""
     reordered = gate_first(given)
     if not own.is_meta:
         as_is, other = ((t.to(own.device).float() - own).norm() for t in (given, reordered))
         if _NEARER * min(as_is, other) < max(as_is, other):
             return given if as_is < other else reordered
-    return given if with_weights or given.equal(reordered) else None
+    return given if given.equal(reordered) else otherwise

@@ -82,7 +82,7 @@ def save_pretrained(
                     f"save_pretrained of a model with quantised experts does not take {option}"
                 )
         limit = writer.shard_limit("max_shard_size", max_shard_size or "5GB")
-        plans = _plans(model, model.state_dict() if state_dict is None else state_dict)
+        plans = _plans(model, state_dict)
         first = next(plans)  # which checks the model
         write = functools.partial(_write, model, itertools.chain([first], plans), limit, folder)
     if not is_main_process:
@@ -149,12 +149,18 @@ def _generation_settings(model: Any) -> dict[str, Any]:
     return settings
 
 
-def _plans(model: PreTrainedModel, state: State) -> Iterator[Plan]:
+def _plans(model: PreTrainedModel, given: State | None) -> Iterator[Plan]:
     """The best first: as the model's own files were, as a standard has it, or in our layout."""
     config, layout = float_config(model.config), ModelLayout(skeleton_of(model))
     formats, excluded = checks.formats_of(model), exclusion.marked(model)
+    state = dict(model.state_dict() if given is None else given)
     checks.check_state(state, formats, layout, excluded)
     checks.check_layers(model, layout, excluded)
+    for name in () if given is None else sorted(layout.forms.keys() - excluded):
+        errors: list[str] = []
+        layout.forms[name].rearranged(model.get_submodule(name), state, f"{name}.", errors)
+        for error in errors:
+            raise ValueError(f"cannot save this state_dict: {error}")
     config.dtype = layout.main_dtype((key, t.dtype, t.numel()) for key, t in state.items())
     config.architectures = [type(model).__name__]
     settings = json.loads(config.to_json_string())

@@ -1,4 +1,4 @@
-"""`load_state_dict`, where the layer and the model have one name for tensors in two orders."""
+"""Tensors from outside, where the layer and the model have one name for tensors in two orders."""
 
 import copy
 import io
@@ -54,6 +54,27 @@ def test_a_bias_that_could_be_in_either_order_is_refused_and_kept_out(mxfp4, wit
     with pytest.raises(RuntimeError, match=f"{BIAS} is ambiguous"):
         model.load_state_dict(state | {BIAS: plain.get_parameter(BIAS)}, strict=False)
     assert_same_model(model, before)
+
+
+@pytest.mark.parametrize("way", ["own", "own from a file", "plain", "plain and far"])
+def test_an_update_takes_a_bias_in_either_order(way, plain):
+    model = swapped(plain)
+    plain.get_parameter(BIAS).add_(
+        torch.randn(4, 512) * (10 if way in ("own", "plain and far") else 0.02)
+    )
+    expected = swapped(plain)
+    state = (expected if "own" in way else plain).state_dict()
+    moefp8.update_weights(model, biases(as_from_a_file(state) if "file" in way else state))
+    assert_same_model(model, expected)
+
+
+def test_a_save_takes_a_state_dict_as_loading_does(plain, tmp_path):
+    model = swapped(plain)
+    plain.get_parameter(BIAS).add_(torch.randn(4, 512) / 50)
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | biases(plain.state_dict()))
+    with pytest.raises(ValueError, match=f"{BIAS} is ambiguous"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict() | {BIAS: torch.randn(4, 512)})
+    assert_same_model(moefp8.from_pretrained(tmp_path), swapped(plain))
 
 
 def through_torch_save(state):
