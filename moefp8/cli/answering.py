@@ -1,7 +1,6 @@
 """What `generate`, `chat` and `serve` share: the model, and one answer from it."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from moefp8.cli.conversation import limits
 from moefp8.cli.conversation.memory import Memory
 from moefp8.cli.conversation.template import find_template
 from moefp8.cli.devices import choose_device
-from moefp8.cli.placement import place
 from moefp8.cli.streaming import TimedStreamer
 from moefp8.hf import from_pretrained, optimize
 from moefp8.hf.source import Source
@@ -130,10 +128,7 @@ def source_of(args: argparse.Namespace) -> Source:
 
 def load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
     device = choose_device(args.device)
-    if offloaded := fitting.wanted(args, device):
-        print(f"moefp8: {offloaded.words}", file=sys.stderr)
-    device_map = device if offloaded else place(args)
-    if str(device_map) == "cpu":  # its many small steps all stall if one thread has to share a core
+    if device.type == "cpu":  # its many small steps all stall if one thread has to share a core
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
     whole: Any = from_pretrained(
         args.model,
@@ -141,9 +136,8 @@ def load_model(args: argparse.Namespace, ends: limits.Ends) -> Any:
         format=args.format,
         exclude=args.exclude,
         revision=args.revision,
-        device_map=device_map,
         dtype=args.dtype,
-        expert_memory=offloaded and offloaded.expert_memory,
+        **fitting.placed(args, device),
     )
     model = getattr(whole, "thinker", whole)  # of a model that also speaks, the part that writes
     if GenerationMixin not in type(model).__mro__:

@@ -1,4 +1,4 @@
-"""Where `generate` and `chat` put a model. Only one that is on a single GPU gets graphs."""
+"""Where the commands put a model. Only one that is on a single GPU gets graphs."""
 
 import argparse
 from collections.abc import Sequence
@@ -14,15 +14,17 @@ from moefp8.hf.source import Source, skeleton
 WEIGHTS_SHARE = 0.8  # of a GPU's free memory. The rest is for the context and the graphs
 
 
-def place(args: argparse.Namespace) -> str | torch.device:
+def place(args: argparse.Namespace, needed: int) -> str | torch.device:
     """The `device_map`. Without `--device`, a model spreads only if it is too large for one GPU."""
     device_map = choose_device_map(args.device)
     if args.device or device_map != "auto" or torch.cuda.device_count() < 2:
         return device_map
     gpu = choose_device(None)
-    source = Source(args.model, {"revision": args.revision})
-    _, needed = blank_model(source, args.dtype, gpu, args.format, args.precision, args.exclude)
-    return gpu if needed <= WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0] else device_map
+    return gpu if needed <= room(gpu) else device_map
+
+
+def room(gpu: torch.device) -> int:
+    return int(WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0])
 
 
 def blank_model(

@@ -1,6 +1,7 @@
 """Where a command puts its model, on mock GPUs."""
 
 import argparse
+from unittest import mock
 
 import pytest
 import torch
@@ -27,8 +28,9 @@ def held(model):
 
 
 def place(folder, device):
-    unset = dict.fromkeys(("revision", "dtype", "format", "precision"))
-    return placement.place(argparse.Namespace(model=folder, device=device, exclude=[], **unset))
+    return placement.place(
+        argparse.Namespace(device=device), weight_bytes(Source(folder), None, CPU)
+    )
 
 
 def weight_bytes(*args):
@@ -97,8 +99,9 @@ def test_both_commands_keep_a_small_model_on_one_gpu(monkeypatch, capsys, folder
 
     mock_gpus(monkeypatch, 2, 1 << 30)
     monkeypatch.setattr(answering, "from_pretrained", refuse)
+    monkeypatch.setattr(placement, "blank_model", blank := mock.Mock(wraps=placement.blank_model))
     assert main([command[0], str(folder), *command[1:]]) == 1
-    assert "asked for cuda:0" in capsys.readouterr().err
+    assert "asked for cuda:0" in capsys.readouterr().err and blank.call_count == 1
 
 
 def test_auto_is_the_default_device():
