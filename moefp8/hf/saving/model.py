@@ -55,8 +55,11 @@ def install_save(model: nn.Module) -> None:
 
 
 def uninstall_save(model: nn.Module) -> None:
+    """For a model that is plain again. What it left in its files stays guarded."""
     for part in model.modules():
         methods.withdraw(part, "save_pretrained", save_pretrained)
+        if (left := unloaded.recall(part)) and left.tensors:
+            methods.override(part, "save_pretrained", save_dequantized)
         origin.forget(part)
 
 
@@ -73,7 +76,7 @@ def save_pretrained(
     folder = Path(save_directory)
     hub = {option: options.pop(option) for option in _HUB if option in options}
     if compat.holds_adapters(model):
-        is_main_process &= not (dist.is_initialized() and dist.get_rank())  # as transformers has it
+        is_main_process &= _is_first_rank()
         write = functools.partial(_write_adapter, model, state_dict, options)
     else:
         for option, value in options.items():
@@ -92,6 +95,29 @@ def save_pretrained(
         write(new)
     if upload:
         upload()
+
+
+def save_dequantized(
+    model: PreTrainedModel,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    *args: Any,
+    **options: Any,
+) -> None:
+    """transformers' own save, which would drop and delete the tensors that it does not know."""
+    folder, left = Path(save_directory), unloaded.recall(model)
+    if left and is_main_process and _is_first_rank() and not compat.holds_adapters(model):
+        unloaded.warn_of(left.tensors, "a dequantized model is written by transformers")
+        if folder.is_dir():
+            layout = ModelLayout(skeleton_of(model))
+            unloaded.set_aside(folder, folder, layout, left, ())
+    save = methods.beneath(model, "save_pretrained", save_dequantized)
+    save(model, save_directory, is_main_process, *args, **options)
+
+
+def _is_first_rank() -> bool:
+    """transformers writes from no other."""
+    return not (dist.is_initialized() and dist.get_rank())
 
 
 def _write_adapter(model: Any, state: State | None, options: dict[str, Any], new: Path) -> None:
@@ -116,6 +142,13 @@ def _write(
         except Misfit:  # only a weight's values tell, and the last plan holds any
             for file in new.iterdir():
                 file.unlink()
+    source = origin.recall(model)
+    if source and files is not source.files and (coded := unloaded.companions(copied)):
+        warnings.warn(
+            f"tensors that the model did not load, such as {min(coded)}, are copied in the format "
+            "that they came in, which the new quantization_config does not describe",
+            stacklevel=3,
+        )
     contents.write_index(new, list(shards))
     contents.write_notice(new, folder)
     if model.can_generate():

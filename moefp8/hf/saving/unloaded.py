@@ -65,6 +65,10 @@ class Unloaded:
             )
         return {name: _copied(holder, name) for name in names} if holder else {}
 
+    @property
+    def tensors(self) -> set[str]:
+        return {*self.names, *self.dropped}
+
     def follow(self, folder: Path) -> None:
         """Note a save, which may outlast the source."""
         self.saves = list(dict.fromkeys((folder.resolve(), *self.saves)))
@@ -174,19 +178,23 @@ def _folder_of(name: str) -> Path | None:
 def set_aside(
     folder: Path, new: Path, layout: ModelLayout, unloaded: Unloaded | None, copied: Iterable[str]
 ) -> None:
-    """Write into `new` what `folder` would otherwise lose, in files that no index lists."""
+    """Write into `new` what `folder` would otherwise lose, in files that no index lists.
+
+    `new` holds the checkpoint that is to come, unless it is `folder` itself.
+    """
     held = {}
     for file in staging.replaced_shards(folder):
         with contextlib.suppress(FileNotFoundError, ValueError):  # it holds no tensors
             held[file] = reader.open_file(file).offset_keys()
-    saved, old = Checkpoint(new), {name for names in held.values() for name in names}
-    missed = old & {*unloaded.names, *unloaded.dropped} if unloaded else set()
-    if others := old - missed - (saved.tensors.keys() - set(copied)):
+    old = {name for names in held.values() for name in names}
+    saved = {} if new == folder else {n: t.file for n, t in Checkpoint(new).tensors.items()}
+    missed = old & unloaded.tensors if unloaded else set()
+    if others := old - missed - (saved.keys() - set(copied)):
         missed |= others & beyond(_own_layout(folder) or layout, old)
-    shared = [(f, n) for f, names in held.items() for n in missed & saved.tensors.keys() & {*names}]
-    read = functools.lru_cache(1)(reader.open_file)
-    if all(_same(saved.read(name), read(file).get_tensor(name)) for file, name in shared):
-        missed -= saved.tensors.keys()
+    shared = [(f, n) for f, names in held.items() for n in missed & saved.keys() & {*names}]
+    read = functools.lru_cache(reader.OPEN_FILES)(reader.open_file)
+    if all(_same(read(saved[n]).get_tensor(n), read(file).get_tensor(n)) for file, n in shared):
+        missed -= saved.keys()
     free = (name for name in map(_ASIDE.format, itertools.count(1)) if not (folder / name).exists())
     targets = []
     for file, names in held.items():
@@ -219,6 +227,11 @@ def beyond(layout: ModelLayout, names: Iterable[str]) -> set[str]:
     names = set(names)
     layout.locate_all(names)
     return {name for name in names if not any(map(layout.knows, _readings(name)))}
+
+
+def companions(names: Iterable[str]) -> list[str]:
+    """Those that are named as the parts of quantised weights are."""
+    return [name for name in names if _PART.search(name.rpartition(".")[2])]
 
 
 def _readings(name: str) -> Iterable[str]:

@@ -107,7 +107,10 @@ class Source:
         if tensors is None:
             return declared
         listing = dialects.Listing(tensors, declared, lambda name: "scale" not in name)
-        found = dialects.find(listing).values()
+        try:
+            found = dialects.find(listing).values()
+        except ValueError:  # perhaps in a tensor that the model does not load. Loading will tell
+            return declared
         routed = (w for w in found if len(w.shape) > 2 or configs.ROUTED.search(w.name))
         fp8 = any(weight.format == BLOCK_FP8 for weight in found)
         return declared._replace(fp8=fp8, experts=frozenset(weight.format for weight in routed))

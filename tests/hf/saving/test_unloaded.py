@@ -6,6 +6,7 @@ import pickle
 import shutil
 import warnings
 
+import four_bits
 import pytest
 import torch
 from foreign_formats import edit_config, files, read_tensors, rewrite, write_tensors
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import moefp8
 from moefp8.checkpoint.reader import INDEX, Checkpoint
+from moefp8.hf.source import Source
 
 WAYS = {
     "from_pretrained": moefp8.from_pretrained,
@@ -203,3 +205,27 @@ def test_those_that_the_index_does_not_lead_to_are_named(where, source, tmp_path
     with warnings.catch_warnings(action="ignore"):
         model.save_pretrained(source)
     assert ("mtp.fc.weight" in read_tensors(source)) == (where != "missing shard")
+
+
+def test_a_dequantized_model_names_them_and_sets_them_aside(source, layer, tmp_path):
+    model = pickle.loads(pickle.dumps(moefp8.from_pretrained(source).dequantize()))
+    with pytest.warns(UserWarning, match=r"layers\.1\..*are not saved"):
+        model.save_pretrained(tmp_path / "plain")
+    with silently():
+        moefp8.replace_experts(copy.deepcopy(model)).save_pretrained(tmp_path / "again")
+    assert_listed(tmp_path / "again", layer)
+    with pytest.warns(UserWarning, match="are not saved|They are kept beside it"):
+        model.save_pretrained(source)
+    assert_set_aside(source, layer)
+    assert_same_model(plain_load(source), model)
+
+
+def test_those_in_a_format_that_the_model_has_outgrown_are_named(source, layer):
+    four_bits.rewrite(source, four_bits.awq, four_bits.AWQ_CONFIG, others=four_bits.awq)
+    layer = {name: t for name, t in read_tensors(source).items() if ".layers.1." in name}
+    model = moefp8.from_pretrained(source)
+    model.model.layers[0].self_attn.o_proj.weight.data.normal_()
+    with pytest.warns(UserWarning, match=r"layers\.1\..*quantization_config does not describe"):
+        model.save_pretrained(source)
+    assert_listed(source, layer)
+    assert [own.title for own in Source(source).expected().experts] == ["INT4-G128-ZERO"]
