@@ -10,7 +10,7 @@ from transformers import GenerationMixin
 
 from moefp8.cli import fitting
 from moefp8.cli.conversation import limits
-from moefp8.cli.conversation.memory import Memory
+from moefp8.cli.conversation.memory import Memory, reset_rope
 from moefp8.cli.conversation.template import find_template
 from moefp8.cli.devices import choose_device
 from moefp8.cli.streaming import TimedStreamer
@@ -57,9 +57,7 @@ class Answerer:
         """Stream it. With `stopped`, which can end it, it is a turn that others may follow."""
         room, wanted = self._room_after(tokens), self.args.max_new_tokens
         inputs, streamer = self._inputs(tokens), TimedStreamer(self.tokenizer, self.ends)
-        if tokens.shape[1] >= limits.steady_length(self.model.config):
-            with torch.no_grad():  # dynamic RoPE keeps its longest length until it sees a short one
-                self.model(input_ids=inputs["input_ids"][:, :1])
+        reset_rope(self.model, inputs["input_ids"])
 
         def done(ids: Tensor, scores: Any, **unused: Any) -> Tensor:
             return ids.new_full((1,), streamer.ended or bool(stopped and stopped())).bool()

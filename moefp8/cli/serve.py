@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 
 from moefp8.cli import answering
-from moefp8.cli.conversation import limits
+from moefp8.cli.conversation import channels, limits
+from moefp8.cli.conversation.memory import reset_rope
 from moefp8.cli.conversation.relay import Relay
-from moefp8.cli.conversation.template import has_template
+from moefp8.cli.conversation.template import Template, has_template
 
 EXTRA = ("fastapi", "openai", "uvicorn")
 
@@ -53,7 +54,12 @@ class _Served:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return answering.load_tokenizer(self.args)
+        tokenizer = answering.load_tokenizer(self.args)
+        if has_template(tokenizer):
+            tokenizer.apply_chat_template = Template(tokenizer).apply
+        if channels.has_channels(tokenizer) and not tokenizer.response_template:
+            tokenizer.response_template = channels.RESPONSE_TEMPLATE
+        return tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A tokenizer with its own code could not be unpickled in the model's process."""
@@ -93,12 +99,15 @@ class _Relayed:
         asked = vars(options["generation_config"]) if "generation_config" in options else options
         stops = limits.strings_of("the request", asked.get("stop_strings"))
         asked["stop_strings"] = None
+        if asked.get("temperature") == 0:  # the checkpoint's, if the request has none
+            asked["do_sample"] = False
         ends = self._ends._replace(strings=self._ends.strings + stops)
+        reset_rope(self._model, options["input_ids"])
         return Relay(tokenizer, ends, streamer).generate(self._model, **options)
 
 
 def _for_requests(settings: GenerationConfig, ends: limits.Ends) -> GenerationConfig:
     settings.eos_token_id = [*ends.tokens] or None
-    # The server turns sampling off at a temperature of 0, but never on.
+    # The server turns sampling off at a request's temperature of 0, but never on.
     settings.do_sample = True
     return settings

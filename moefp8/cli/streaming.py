@@ -7,17 +7,15 @@ from typing import Any, TextIO
 from torch import Tensor
 from transformers.generation import BaseStreamer
 
+from moefp8.cli.conversation.channels import CHANNEL, MESSAGE, START, has_channels
 from moefp8.cli.conversation.limits import Ends
 from moefp8.cli.conversation.spelling import first_stop, text_after, text_of
-
-START, CHANNEL, MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 
 
 class TimedStreamer(BaseStreamer):
     """Prints an answer up to its end, and notes when each token came.
 
-    gpt-oss writes several messages, each after a header that names its channel. Only `final` is the
-    answer, so the others, such as its reasoning, go to standard error.
+    Of gpt-oss's channels only `final` is the answer, so the others go to standard error.
     """
 
     def __init__(self, tokenizer: Any, ends: Ends | None = None) -> None:
@@ -26,7 +24,7 @@ class TimedStreamer(BaseStreamer):
         self.times: list[float] = []
         self.ended = False  # by the model, and not at a limit
         self._prompted = False
-        self._has_channels = CHANNEL in str(getattr(tokenizer, "chat_template", None))
+        self._has_channels = has_channels(tokenizer)
         self._header: list[int] | None = None  # while one is being written
         self._messages = [_Message(tokenizer, self.ends.strings, sys.stdout)]
 

@@ -4,6 +4,7 @@ It has no public way to take one, so this overrides private names. They are not 
 because they need the `serve` extra.
 """
 
+import contextlib
 from typing import Any, Protocol
 from unittest import mock
 
@@ -41,6 +42,7 @@ def serve(served: Served, host: str, port: int) -> None:
         mock.patch.object(model_manager, _OWN.__name__, _Loader),
         mock.patch.object(_Loader, "served", served, create=True),
         mock.patch.object(BaseHandler, _read_messages.__name__, staticmethod(_text_alone)),
+        _within_context(),
     ):
         Serve(served.name, host=host, port=port, log_level="warning")
 
@@ -64,6 +66,24 @@ class _Loader(_OWN):
 
     def _load_model(self, name: str, **options: Any) -> Any:
         return self.served.model()
+
+
+def _within_context() -> contextlib.AbstractContextManager[Any]:
+    """The server would let an answer run past the context. It reads the limit again to say why."""
+    if not (engine := getattr(model_manager, "EngineClient", None)):
+        return contextlib.nullcontext()
+
+    def limited(plain: Any) -> Any:
+        def generate(self: Any, inputs: Any, options: Any, *args: Any, **more: Any) -> Any:
+            room = self.generation_state.context_length(self.model_config)
+            room -= inputs["input_ids"].shape[-1]
+            options["max_new_tokens"] = min(options["max_new_tokens"], room)
+            return plain(self, inputs, options, *args, **more)
+
+        return generate
+
+    names = "generate_streaming", "generate_non_streaming"
+    return mock.patch.multiple(engine, **{name: limited(getattr(engine, name)) for name in names})
 
 
 def _text_alone(messages: list[Any], *args: Any) -> Any:

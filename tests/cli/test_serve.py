@@ -3,22 +3,26 @@
 import argparse
 import importlib.util
 import json
+import pickle
 import socket
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import granite_layer
 import pytest
 import torch
 from chats import answer, edit, with_template
 from server import started
+from tiny_tokenizer import TEMPLATE, channel_tokenizer
 
 from moefp8 import QuantizedExperts, cli
-from moefp8.cli import serve
+from moefp8.cli import answering, serve
 
 openai = pytest.importorskip("openai")
+model_manager = pytest.importorskip("transformers.cli.serving.model_manager")
 
 PROMPT = "w5 w6 w7"
 
@@ -64,6 +68,75 @@ def test_the_server_is_told_the_context_that_yarn_gives(tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
     served = serve._Served(parsed("serve", with_template(tmp_path, rope_parameters=rope)))
     assert served.configs()[0].max_position_embeddings == 4 * 40
+
+
+def test_the_tokenizer_is_loaded_once_in_each_process(folder, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    load = mock.Mock(wraps=answering.load_tokenizer)
+    monkeypatch.setattr(answering, "load_tokenizer", load)
+    served = serve._Served(parsed("serve", folder, "--device", "cpu"))
+    served.configs(), served.model(), served.configs()
+    assert load.call_count == 1 and b"okenizer" not in pickle.dumps(served)
+
+
+def worded(folder, *messages, **options):
+    chat = [{"role": role, "content": text} for role, text in messages]
+    tokenizer = serve._Served(parsed("serve", folder)).tokenizer
+    return tokenizer.apply_chat_template(chat, tokenize=False, **options).split()
+
+
+def test_a_template_gets_each_message_in_its_form_and_tools_get_their_own(tmp_path):
+    parts = "{% for m in messages %}{% for p in m.content %}{{ p.text }} {% endfor %}{% endfor %}"
+    edit(
+        with_template(tmp_path, parts), {"additional_chat_templates/tool_use.jinja": "w7 " + parts}
+    )
+    messages = ("developer", "w4"), ("user", "w5"), ("tool", "w6")
+    assert worded(tmp_path, *messages) == ["w4", "w5", "w6"]
+    assert worded(tmp_path, *messages, tools=[{"name": "f"}]) == ["w7", "w4", "w5", "w6"]
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize(
+    ("otherwise", "message"), [("", "leaves it out"), ("{{ raise_exception('No') }}", "ges: No")]
+)
+def test_a_message_that_the_template_cannot_take_is_refused(role, otherwise, message, tmp_path):
+    each = f"{{% if m.role == 'user' %}}{{{{ m.content }}}}{{% else %}}{otherwise}{{% endif %}}"
+    with_template(tmp_path, f"{{% for m in messages %}}{each}{{% endfor %}}")
+    assert worded(tmp_path, ("user", "w5")) == ["w5"]
+    with pytest.raises(ValueError, match=message):  # which the server answers with a 400
+        worded(tmp_path, (role, "w4"), ("user", "w5"))
+
+
+@pytest.mark.parametrize(
+    ("said", "expected"),
+    [
+        ("<|channel|>final<|message|>Yes<|return|>", {"content": "Yes"}),
+        ("<|channel|>fin", {}),
+        ("<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}<|call|>", None),
+        (" to=functions.f<|channel|>commentary json<|message|>{}<|call|>", None),
+    ],
+)
+def test_gpt_oss_reasoning_is_kept_apart_from_its_answer(said, expected, folder, monkeypatch):
+    monkeypatch.setattr(answering, "load_tokenizer", lambda args: channel_tokenizer())
+    tokenizer, start = serve._Served(parsed("serve", folder)).tokenizer, "<|start|>assistant"
+    said = f"<|channel|>analysis<|message|>Hm<|end|>{start}{said}"
+    if expected is None:
+        expected = {"tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    assert tokenizer.parse_response(said, prefix=start) == {"reasoning_content": "Hm"} | expected
+
+
+def test_an_answer_does_not_depend_on_an_earlier_longer_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    rope = {"rope_type": "dynamic", "factor": 8.0}
+    with_template(tmp_path, rope_parameters=rope, max_position_embeddings=12)
+    served = serve._Served(parsed("serve", tmp_path, "--device", "cpu"))
+    model, logits = served.model(), []
+    model.lm_head.register_forward_hook(lambda module, args, output: logits.append(output))
+    seen = []
+    for length in (14, 60, 14):
+        model.generate(served.tokenizer, input_ids=torch.arange(length)[None], max_new_tokens=1)
+        seen.append(logits[-1])
+    assert torch.equal(seen[0], seen[2])
 
 
 def test_what_it_must_refuse_it_does_before_loading(folder, tmp_path, capsys, monkeypatch):
@@ -132,6 +205,50 @@ def test_bad_requests_are_refused_and_leave_it_serving(tiny):
     assert post(f"{tiny[1]}/v1/chat/completions", "{")[0] == 422
     assert '"error"' in post(f"{tiny[1]}/load_model", json.dumps({"model": "another"}))[1]
     assert ask(tiny) == answer(tiny[0], PROMPT)
+
+
+@pytest.fixture(scope="module")
+def particular(tmp_path_factory):
+    """Its checkpoint says much about conversations, in the less usual places."""
+    torch.manual_seed(0)
+    folder = with_template(tmp_path_factory.mktemp("particular"), None)
+    ends = {"eos_token_id": 50, "stop_strings": [" w51 w51"], "temperature": 0.0}
+    edit(
+        folder, {"chat_template.json": {"chat_template": TEMPLATE}, "generation_config.json": ends}
+    )
+    with started(folder, "--device", "cpu", "--dtype", "float32") as address:
+        yield folder, address()
+
+
+def finished(served, stream, **options):
+    """The text, and why it ended."""
+    request = {"model": str(served[0]), "messages": [{"role": "user", "content": PROMPT}]}
+    result = client_of(served[1]).chat.completions.create(**request, **options, stream=stream)
+    if not stream:
+        return result.choices[0].message.content, result.choices[0].finish_reason
+    choices = [choice for chunk in result for choice in chunk.choices]
+    return "".join(choice.delta.content or "" for choice in choices), choices[-1].finish_reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_ends_where_the_checkpoint_or_the_request_says(particular, stream):
+    def ended(**options):
+        return finished(particular, stream, max_tokens=4, **options)
+
+    assert ended(stop=[]) == (whole := answer(particular[0], PROMPT, stop_strings=None), "length")
+    assert ended(stop=(stop := " " + whole.split()[-1])) == (whole[: whole.index(stop)], "stop")
+    assert ended(logit_bias={"50": 100.0}) == ("", "stop")
+    assert ended(logit_bias={"51": 100.0}, stop="w9") == ("w51", "stop")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_is_cut_at_the_end_of_the_context_and_says_so(particular, stream):
+    if not hasattr(model_manager, "EngineClient"):
+        pytest.skip("this transformers' server knows no context")
+    text, reason = finished(particular, stream, logit_bias={"52": 100.0})
+    assert (text.split(), reason) == (["w52"] * (40 - 3), "length")
 
 
 @pytest.mark.slow

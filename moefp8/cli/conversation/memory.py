@@ -55,6 +55,13 @@ class Memory:
         return type(cache) is DynamicCache and (self._resumes or all(map(_attends, cache.layers)))
 
 
+def reset_rope(model: Any, tokens: Tensor) -> None:
+    """Before a prompt. Dynamic RoPE keeps its longest length until it sees a short one."""
+    if tokens.shape[1] >= steady_length(model.config):
+        with torch.no_grad():
+            model(input_ids=tokens[:, :1])
+
+
 def _attends(layer: Any) -> bool:
     """Whether it is one of transformers' common layers, with no recurrent state."""
     common = type(layer).__module__ == DynamicLayer.__module__

@@ -14,25 +14,26 @@ _PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # in a proce
 _QUESTION = ("user", "?")
 
 
-def find_template(source: Source, tokenizer: Any) -> str | None:
-    """A multimodal model's is its processor's. Of several with names, it is the default."""
+def find_template(source: Source, tokenizer: Any) -> str | dict[str, str] | None:
+    """A multimodal model's is its processor's. Of several with names, the tokenizer chooses."""
     template = getattr(tokenizer, "chat_template", None)
     if not template or source.settings.get("model_type") in PROCESSOR_MAPPING_NAMES:
         kept = (source.side_settings(name).get("chat_template") for name in _PROCESSOR_FILES)
         template = next(filter(None, kept), template)
     if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
         template = {entry.get("name"): entry.get("template") for entry in template}
-    if template and isinstance(template, dict):
-        if "default" not in template:
-            names = ", ".join(map(str, template))
-            raise ValueError(
-                f"{source.name} has chat templates named {names}, and no default: save the one "
-                "that you want as chat_template.jinja"
-            )
-        template = template["default"]
-    if template and not isinstance(template, str):
-        raise ValueError(f"the chat template of {source.name} must be text, got {template!r:.80}")
-    return template.removeprefix("\ufeff") if template else None
+    if not template:
+        return None
+    named = template if isinstance(template, dict) else {"default": template}
+    if "default" not in named:
+        raise ValueError(
+            f"{source.name} has chat templates named {', '.join(map(str, named))}, and no default: "
+            "save the one that you want as chat_template.jinja"
+        )
+    for wrong in (text for text in named.values() if not isinstance(text, str)):
+        raise ValueError(f"the chat template of {source.name} must be text, got {wrong!r:.80}")
+    named = {name: text.removeprefix("\ufeff") for name, text in named.items()}
+    return named if len(named) > 1 else named["default"]
 
 
 def has_template(tokenizer: Any) -> bool:
@@ -51,46 +52,55 @@ class Template:
     word. So a trial finds the form in which it shows each role's text.
     """
 
-    def __init__(self, tokenizer: Any, system: str | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, system: str | None = None) -> None:
+        self._render = tokenizer.apply_chat_template
         self._opening: list[Message] = [] if system is None else [("system", system)]
         self._in_parts: dict[str, bool] = {}
-        if _words_messages_itself(tokenizer):
-            return
-        asks = self._find_form([], "user", [])
-        instructs = system is None or self._find_form([], "system", [_QUESTION])
-        self._find_form([_QUESTION], "assistant", [_QUESTION])
-        self.tokens([_QUESTION])  # a template that refuses gives its own reason
-        if not asks:
-            raise ValueError("this model's chat template leaves the user's message out")
-        if not instructs:
-            raise ValueError(
-                "--system would have no effect: this model's chat template leaves it out"
-            )
+        self._left_out: list[str] = []
+        if not _words_messages_itself(tokenizer):
+            trials = {"user": [], "system": [_QUESTION], "developer": [_QUESTION]}
+            self._left_out = [role for role in trials if not self._shows([], role, trials[role])]
+            self._shows([_QUESTION], "assistant", [_QUESTION])
 
     def tokens(self, messages: list[Message]) -> Tensor:
+        chat = _chat([*self._opening, *messages])
+        return self.apply(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+    def apply(self, chat: list[dict[str, Any]], **options: Any) -> Any:
+        """As `apply_chat_template`, for messages whose content is a string."""
         try:
-            return self._apply([*self._opening, *messages], return_tensors="pt")["input_ids"]
+            prompt = self._apply(chat, **options)
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template refuses the messages: {error}") from error
+        for role in (r for r in self._left_out if any(m["role"] == r for m in chat)):
+            raise ValueError(
+                f"a {role} message would have no effect: this model's chat template leaves it out"
+            )
+        return prompt
 
-    def _find_form(self, before: list[Message], role: str, after: list[Message]) -> bool:
-        """Whether there is one."""
+    def _shows(self, before: list[Message], role: str, after: list[Message]) -> bool:
+        """Whether it does in some form, which is then noted."""
         for in_parts in (False, True):
             self._in_parts[role] = in_parts
             with contextlib.suppress(jinja2.TemplateError, TypeError):
+                chats = (_chat([*before, (role, text), *after]) for text in "ab")
                 one, other = (
-                    self._apply([*before, (role, t), *after], tokenize=False) for t in "ab"
+                    self._apply(chat, add_generation_prompt=True, tokenize=False) for chat in chats
                 )
                 if one != other:
                     return True
-        # Of a role that never shows, nothing is known but that it may be like the user's.
-        self._in_parts[role] = role != "user" and self._in_parts["user"]
+        del self._in_parts[role]
         return False
 
-    def _apply(self, messages: list[Message], **options: Any) -> Any:
-        def content(role: str, text: str) -> Any:
-            return [{"type": "text", "text": text}] if self._in_parts.get(role) else text
+    def _apply(self, chat: list[dict[str, Any]], **options: Any) -> Any:
+        def formed(message: dict[str, Any]) -> dict[str, Any]:
+            # A role that no trial has shown may be like the user's.
+            if self._in_parts.get(message["role"], self._in_parts.get("user")):
+                return message | {"content": [{"type": "text", "text": message["content"]}]}
+            return message
 
-        chat = [{"role": role, "content": content(role, text)} for role, text in messages]
-        return self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, **options)
+        return self._render([*map(formed, chat)], **options)
+
+
+def _chat(messages: list[Message]) -> list[dict[str, Any]]:
+    return [{"role": role, "content": text} for role, text in messages]

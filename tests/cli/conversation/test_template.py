@@ -49,7 +49,7 @@ def test_a_multimodal_models_template_is_its_processors(tmp_path):
         ({"tokenizer_config.json": {"chat_template": NAMED[:1]}}, "named tool_use, and no default"),
         ({"chat_template.json": "{"}, "chat_template.json is not valid JSON"),
         ({"chat_template.json": {"chat_template": 5}}, "must be text"),
-        ({"chat_template.jinja": "w10 w11"}, "leaves the user's message out"),
+        ({"chat_template.jinja": "w10 w11"}, "user message would have no effect"),
         ({"chat_template.jinja": "{% for %}"}, "template refuses the messages"),
     ],
 )
