@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,12 +55,12 @@ def install_save(model: nn.Module) -> None:
 
 
 def uninstall_save(model: nn.Module) -> None:
-    """For a model that is plain again. What it left in its files stays guarded."""
+    """For a model that is plain again."""
     for part in model.modules():
-        methods.withdraw(part, "save_pretrained", save_pretrained)
-        if (left := unloaded.recall(part)) and left.tensors:
+        if isinstance(part, PreTrainedModel):
+            methods.withdraw(part, "save_pretrained", save_pretrained)
             methods.override(part, "save_pretrained", save_dequantized)
-        origin.forget(part)
+            origin.forget(part)
 
 
 def save_pretrained(
@@ -74,7 +74,7 @@ def save_pretrained(
 ) -> None:
     """Write the model as a checkpoint, in place of any checkpoint in that folder."""
     folder = Path(save_directory)
-    hub = {option: options.pop(option) for option in _HUB if option in options}
+    hub = _hub_options(push_to_hub, options)
     if compat.holds_adapters(model):
         is_main_process &= _is_first_rank()
         write = functools.partial(_write_adapter, model, state_dict, options)
@@ -88,13 +88,8 @@ def save_pretrained(
         plans = _plans(model, state_dict)
         first = next(plans)  # which checks the model
         write = functools.partial(_write, model, itertools.chain([first], plans), limit, folder)
-    if not is_main_process:
-        return
-    upload = compat.start_upload(model, folder, **hub) if push_to_hub else None
-    with staging.replacing(folder) as new:
-        write(new)
-    if upload:
-        upload()
+    if is_main_process:
+        _replace(model, folder, write, hub)
 
 
 def save_dequantized(
@@ -104,15 +99,37 @@ def save_dequantized(
     *args: Any,
     **options: Any,
 ) -> None:
-    """transformers' own save, which would drop and delete the tensors that it does not know."""
+    """transformers' own save. Left alone, it would mix its files with a quantised checkpoint's."""
     folder, left = Path(save_directory), unloaded.recall(model)
-    if left and is_main_process and _is_first_rank() and not compat.holds_adapters(model):
+    save = functools.partial(methods.beneath(model, "save_pretrained", save_dequantized), model)
+    writes = is_main_process and _is_first_rank() and not compat.holds_adapters(model)
+    if left and writes:
         unloaded.warn_of(left.tensors, "a dequantized model is written by transformers")
-        if folder.is_dir():
-            layout = ModelLayout(skeleton_of(model))
-            unloaded.set_aside(folder, folder, layout, left, ())
-    save = methods.beneath(model, "save_pretrained", save_dequantized)
-    save(model, save_directory, is_main_process, *args, **options)
+    if not writes or options.get("variant") or not any(folder.glob("*.safetensors")):
+        return save(save_directory, is_main_process, *args, **options)
+
+    def write(new: Path) -> None:
+        save(new, is_main_process, *args, **options)
+        Contents().write_notice(new, folder)
+        unloaded.set_aside(folder, new, ModelLayout(skeleton_of(model)), left, ())
+
+    _replace(model, folder, write, _hub_options(options.pop("push_to_hub", False), options))
+
+
+def _hub_options(push: bool, options: dict[str, Any]) -> dict[str, Any] | None:
+    """Takes them out of `options`."""
+    hub = {option: options.pop(option) for option in _HUB if option in options}
+    return hub if push else None
+
+
+def _replace(
+    model: PreTrainedModel, folder: Path, write: Callable[[Path], None], hub: dict[str, Any] | None
+) -> None:
+    upload = None if hub is None else compat.start_upload(model, folder, **hub)
+    with staging.replacing(folder) as new:
+        write(new)
+    if upload:
+        upload()
 
 
 def _is_first_rank() -> bool:

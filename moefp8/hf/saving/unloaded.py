@@ -178,23 +178,19 @@ def _folder_of(name: str) -> Path | None:
 def set_aside(
     folder: Path, new: Path, layout: ModelLayout, unloaded: Unloaded | None, copied: Iterable[str]
 ) -> None:
-    """Write into `new` what `folder` would otherwise lose, in files that no index lists.
-
-    `new` holds the checkpoint that is to come, unless it is `folder` itself.
-    """
+    """Write into `new` what `folder` would otherwise lose, in files that no index lists."""
     held = {}
     for file in staging.replaced_shards(folder):
         with contextlib.suppress(FileNotFoundError, ValueError):  # it holds no tensors
             held[file] = reader.open_file(file).offset_keys()
-    old = {name for names in held.values() for name in names}
-    saved = {} if new == folder else {n: t.file for n, t in Checkpoint(new).tensors.items()}
+    saved, old = Checkpoint(new), {name for names in held.values() for name in names}
     missed = old & unloaded.tensors if unloaded else set()
-    if others := old - missed - (saved.keys() - set(copied)):
+    if others := old - missed - (saved.tensors.keys() - set(copied)):
         missed |= others & beyond(_own_layout(folder) or layout, old)
-    shared = [(f, n) for f, names in held.items() for n in missed & saved.keys() & {*names}]
-    read = functools.lru_cache(reader.OPEN_FILES)(reader.open_file)
-    if all(_same(read(saved[n]).get_tensor(n), read(file).get_tensor(n)) for file, n in shared):
-        missed -= saved.keys()
+    shared = [(f, n) for f, names in held.items() for n in missed & saved.tensors.keys() & {*names}]
+    read = functools.lru_cache(1)(reader.open_file)
+    if all(_same(saved.read(name), read(file).get_tensor(name)) for file, name in shared):
+        missed -= saved.tensors.keys()
     free = (name for name in map(_ASIDE.format, itertools.count(1)) if not (folder / name).exists())
     targets = []
     for file, names in held.items():

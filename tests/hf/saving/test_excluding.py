@@ -172,6 +172,17 @@ def test_every_way_in_dequantizes_alike_and_can_be_swapped_again(sources, tmp_pa
     assert wide.model.layers[0].mlp.experts.down_proj.dtype == torch.float32
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_dequantized_model_replaces_its_quantised_files(format, sources, tmp_path):
+    """transformers would leave a model.safetensors beside its shards, and then read that."""
+    moefp8.convert(sources["mixtral"], tmp_path, format, verbose=False)
+    model = load(tmp_path).dequantize()
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    assert read_tensors(tmp_path).keys() == read_tensors(sources["mixtral"]).keys()
+    assert not any(b"moefp8" in card.read_bytes() for card in tmp_path.glob("README.md"))
+    assert_same_model(plain_load(tmp_path), model)
+
+
 def test_a_layer_that_the_config_does_not_describe_is_not_dequantized(sources):
     model = load(sources["mixtral"])
     model.model.layers[1].mlp.experts.activation = moefp8.Activation("gelu")
