@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ def size_of(name: str, value: int | str) -> int:
     if not found:
         raise ValueError(f'{name} must be a size like "40GB", "512MiB" or 1000000, got {value!r}')
     number, unit, binary = found.groups()
-    return round(float(number) * (1024 if binary else 1000) ** _UNITS[(unit or "").lower()])
+    return round(Fraction(number) * (1024 if binary else 1000) ** _UNITS[(unit or "").lower()])
 
 
 def spelt(size: int) -> str:

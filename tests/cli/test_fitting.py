@@ -81,3 +81,7 @@ def test_check_says_it_too(folder, capsys):
     words = "--device", "cpu", "--tokens", "1", "--expert-memory", "1kB"
     assert main(["check", str(folder), *words]) == 0
     assert "Memory: the model does not fit: --expert-memory must hold" in capsys.readouterr().out
+
+
+def test_a_size_of_any_length_is_exact():
+    assert budget.size_of("it", "9" * 400 + " kB") == (10**400 - 1) * 1000
