@@ -45,7 +45,7 @@ class Answerer:
         self.args, self.tokenizer = args, tokenizer
         self.ends = limits.ends_of(source, tokenizer)
         self.context = limits.context_length(source.config()[0])
-        self._room_after(first)
+        limits.room_after(first.numel(), self.context)
         self.model = load_model(args, self.ends)
         self.memory = Memory(self.model.config)
         if self.model.device.type == "cuda":  # compile now, and not in the middle of the answer
@@ -55,7 +55,7 @@ class Answerer:
 
     def answer(self, tokens: Tensor, stopped: Callable[[], bool] | None = None) -> Answer:
         """Stream it. With `stopped`, which can end it, it is a turn that others may follow."""
-        room, wanted = self._room_after(tokens), self.args.max_new_tokens
+        room, wanted = limits.room_after(tokens.numel(), self.context), self.args.max_new_tokens
         inputs, streamer = self._inputs(tokens), TimedStreamer(self.tokenizer, self.ends)
         reset_rope(self.model, inputs["input_ids"])
 
@@ -83,16 +83,6 @@ class Answerer:
         )
         rate = f", with a hit rate of {hits / needed:.0%}" if needed else ""
         return Answer(streamer.answer(), streamer.speed() + rate, cut)
-
-    def _room_after(self, tokens: Tensor) -> int:
-        if not (length := tokens.numel()):
-            raise ValueError("the prompt is empty")
-        if length >= self.context:
-            raise limits.TooLong(
-                f"the prompt has {length:,} tokens, and the model takes {self.context:,} "
-                "with its answer"
-            )
-        return self.context - length
 
     def _inputs(self, tokens: Tensor) -> dict[str, Tensor]:
         tokens = tokens.to(self.model.device)

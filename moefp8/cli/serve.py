@@ -95,6 +95,7 @@ class _Relayed:
         return getattr(self._model, name)
 
     def generate(self, tokenizer: Any, streamer: Any = None, **options: Any) -> Tensor:
+        limits.room_after(options["input_ids"].numel(), limits.context_length(self._model.config))
         # Older servers put a request's settings in a config of its own.
         asked = vars(options["generation_config"]) if "generation_config" in options else options
         stops = limits.strings_of("the request", asked.get("stop_strings"))

@@ -125,7 +125,7 @@ def test_gpt_oss_reasoning_is_kept_apart_from_its_answer(said, expected, folder,
     assert tokenizer.parse_response(said, prefix=start) == {"reasoning_content": "Hm"} | expected
 
 
-def test_an_answer_does_not_depend_on_an_earlier_longer_one(tmp_path, monkeypatch):
+def test_a_prompt_is_read_as_if_it_were_the_first_or_else_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     rope = {"rope_type": "dynamic", "factor": 8.0}
     with_template(tmp_path, rope_parameters=rope, max_position_embeddings=12)
@@ -137,6 +137,9 @@ def test_an_answer_does_not_depend_on_an_earlier_longer_one(tmp_path, monkeypatc
         model.generate(served.tokenizer, input_ids=torch.arange(length)[None], max_new_tokens=1)
         seen.append(logits[-1])
     assert torch.equal(seen[0], seen[2])
+    for length, message in ((0, "is empty"), (96, "the model takes 96")):
+        with pytest.raises(ValueError, match=message):
+            model.generate(served.tokenizer, input_ids=torch.arange(length)[None])
 
 
 def test_what_it_must_refuse_it_does_before_loading(folder, tmp_path, capsys, monkeypatch):

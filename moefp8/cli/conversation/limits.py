@@ -53,6 +53,17 @@ def context_length(config: Any) -> int:
     return int(max([length, *stretched]))
 
 
+def room_after(length: int, context: int) -> int:
+    """For the answer to a prompt of this length. One that cannot be answered raises."""
+    if not length:
+        raise ValueError("the prompt is empty")
+    if length >= context:
+        raise TooLong(
+            f"the prompt has {length:,} tokens, and the model takes {context:,} with its answer"
+        )
+    return context - length
+
+
 def steady_length(config: Any) -> int:
     """Past this many tokens, the encoding of every position depends on how many there are."""
     text = config.get_text_config(decoder=True)
