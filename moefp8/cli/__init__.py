@@ -55,6 +55,12 @@ def _text(text: str) -> str:
     return text
 
 
+def _name(text: str) -> str:
+    if not text:  # a shell's unset variable, which would pass for no name or for this folder
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
 def _size(text: str) -> int:
     try:
         return size_of("it", text)
@@ -93,7 +99,8 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, model: str | None = None) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
-        sub.add_argument("model", metavar="MODEL", nargs=model, help="a hub name or a folder")
+        about = "a hub name or a folder"
+        sub.add_argument("model", type=_name, metavar="MODEL", nargs=model, help=about)
         sub.add_argument("--revision", help="a branch, tag or commit on the hub")
         sub.add_argument("--traceback", action="store_true", help="show where an error arose")
         return sub
@@ -123,7 +130,9 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--eager", action="store_true", help=about)
 
     convert = command("convert", "write a quantised checkpoint from a BF16 one")
-    convert.add_argument("destination", metavar="DESTINATION", help="a new or empty folder")
+    convert.add_argument(
+        "destination", type=_name, metavar="DESTINATION", help="a new or empty folder"
+    )
     convert.add_argument(
         "--linears", action="store_true", help="put attention and dense layers in FP8 too"
     )
@@ -142,6 +151,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--text", type=Path, metavar="FILE", help="your own text for --accuracy")
     check.add_argument(
         "--against",
+        type=_name,
         metavar="MODEL",
         help="the BF16 original, for --accuracy on a quantised checkpoint",
     )

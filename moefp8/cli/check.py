@@ -21,6 +21,7 @@ def run(args: argparse.Namespace) -> int:
         ("tokens", "model"),
         ("expert_memory", "model"),
         ("exclude", "model"),
+        ("revision", "model"),
         ("text", "accuracy"),
         ("against", "accuracy"),
     ):

@@ -9,7 +9,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from moefp8.cli.devices import choose_device_map
+from moefp8.cli.devices import choose_device, choose_device_map
+from moefp8.cli.placement import blank_model
 from moefp8.cli.text import decoded
 from moefp8.diagnostics import accuracy
 from moefp8.hf import from_pretrained
@@ -31,6 +32,9 @@ def check_accuracy(args: argparse.Namespace) -> bool:
             f"{original.name} is quantised, so it cannot be the baseline: name the BF16 original "
             "with --against"
         )
+
+    # It refuses a bad option now, and not after the minutes that the first model takes.
+    blank_model(source, None, choose_device(args.device), args.format, args.precision, args.exclude)
 
     # One model at a time, since the two may not fit together.
     device_map = choose_device_map(args.device)

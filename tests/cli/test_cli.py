@@ -77,6 +77,8 @@ def test_convert_then_generate(model, tmp_path, capsys):
         (["generate", "{model}", "Hi", "--device", "gpu"], "--device gpu"),
         (["convert", "{model}", "{model}"], "overwrite the source"),
         (["check", "--accuracy"], "--accuracy needs MODEL"),
+        (["check", "--revision", "main"], "--revision needs MODEL"),
+        (["check", "{model}", "--accuracy", "--exclude", "mlp"], "matches no experts module"),
         (["check", "{model}", "--text", "notes.txt"], "--text needs --accuracy"),
         (["check", "{model}", "--accuracy", "--text", "absent.txt"], "absent.txt"),
     ],
@@ -85,6 +87,13 @@ def test_bad_input_gets_one_line_that_names_it(arguments, message, model, capsys
     code, _, err = run(capsys, *(argument.format(model=model) for argument in arguments))
     assert code == 1
     assert re.fullmatch(f"moefp8: error: .*{re.escape(message)}.*\n", err)
+
+
+@pytest.mark.parametrize("words", [["check"], ["convert", "M"], ["check", "M", "--against"]])
+def test_an_empty_name_is_bad_usage(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(capsys, *words, "")
+    assert "must not be empty" in capsys.readouterr().err
 
 
 def test_check_names_the_path_and_times_the_layer(model, device, capsys):
