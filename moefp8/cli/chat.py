@@ -60,7 +60,7 @@ def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
         # Line by line, so that a program can wait for each answer. Only the first has a BOM.
         for line in sys.stdin.buffer:
-            yield decoded(line, "standard input", ("utf_8",)).removesuffix("\n")
+            yield from decoded(line, "standard input", ("utf_8",)).removesuffix("\n").split("\n")
         return
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # gives `input` editing and a history

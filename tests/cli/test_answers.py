@@ -226,3 +226,7 @@ def test_a_multimodal_checkpoint_answers_text_in_both_commands(family, run, tmp_
     assert launches
     code, out, _ = run("generate", f"w25 w26 {first} w27", "--eager", model=tmp_path)
     assert (code, out.strip()) == (0, second)
+
+
+def test_a_carriage_return_alone_ends_a_line_of_chat(run):
+    assert run("chat", stdin=b"w5\rw6\r/exit\rw7\r")[:2] == run("chat", stdin=b"w5\nw6\n")[:2]
