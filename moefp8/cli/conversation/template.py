@@ -11,6 +11,7 @@ from moefp8.hf.source import Source
 
 Message = tuple[str, str]  # a role and its text
 _PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # in a processor's order
+_FILE = "chat_template.jinja"
 _QUESTION = ("user", "?")
 
 
@@ -22,18 +23,26 @@ def find_template(source: Source, tokenizer: Any) -> str | dict[str, str] | None
         template = next(filter(None, kept), template)
     if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
         template = {entry.get("name"): entry.get("template") for entry in template}
-    if not template:
+    named = template if isinstance(template, dict) else {"default": template} if template else {}
+    if not (named := named | _of_adapter(source)):
         return None
-    named = template if isinstance(template, dict) else {"default": template}
     if "default" not in named:
         raise ValueError(
             f"{source.name} has chat templates named {', '.join(map(str, named))}, and no default: "
-            "save the one that you want as chat_template.jinja"
+            f"save the one that you want as {_FILE}"
         )
     for wrong in (text for text in named.values() if not isinstance(text, str)):
         raise ValueError(f"the chat template of {source.name} must be text, got {wrong!r:.80}")
     named = {name: text.removeprefix("\ufeff") for name, text in named.items()}
     return named if len(named) > 1 else named["default"]
+
+
+def _of_adapter(source: Source) -> dict[str, str]:
+    """It was trained with its own template, wherever its base model keeps another."""
+    if not source.adapter or (files := source.adapter.files) is source.files:
+        return {}
+    files.fetch(_FILE, quiet=True)
+    return {"default": (files.folder / _FILE).read_text("utf-8")} if files.has(_FILE) else {}
 
 
 def has_template(tokenizer: Any) -> bool:

@@ -43,6 +43,16 @@ def test_a_multimodal_models_template_is_its_processors(tmp_path):
     assert find_template(source, source.tokenizer()) == RIGHT
 
 
+@pytest.mark.parametrize("with_tokenizer", [False, True])
+def test_an_adapters_template_comes_before_its_base_models(with_tokenizer, tmp_path):
+    family_model("qwen3_vl_moe").config.save_pretrained(base := save_tokenizer(tmp_path / "base"))
+    edit(base, {"chat_template.json": {"chat_template": WRONG}})
+    adapter = save_tokenizer(tmp_path / "own") if with_tokenizer else tmp_path / "own"
+    settings = {"base_model_name_or_path": str(base)}
+    source = Source(edit(adapter, {"adapter_config.json": settings, "chat_template.jinja": RIGHT}))
+    assert find_template(source, source.tokenizer()) == RIGHT
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
