@@ -1,11 +1,13 @@
 """Applying an adapter to a model with quantised experts."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from moefp8.checkpoint.reader import ADAPTER_CONFIG
 from moefp8.core.checks import MERGE_FIRST
 from moefp8.hf import methods
 from moefp8.hf.experts.form import GATE_UP_BIAS
@@ -19,13 +21,17 @@ _TEXT = re.compile(r"model\.(?=layers\.|embed_tokens\.)")
 class Applier:
     """Reads the adapter at once, so that one that cannot be applied is refused early."""
 
-    def __init__(self, adapter: Adapter, layout: ModelLayout, name: str = "default") -> None:
+    def __init__(
+        self, adapter: Adapter, layout: ModelLayout, floats: Iterable[str], name: str = "default"
+    ) -> None:
+        """`floats` are the experts modules that are not quantised."""
         self.folder, self.name, self.config = adapter.folder, name, adapter.config()
         self.tensors = {key.removeprefix(_PREFIX): t for key, t in adapter.tensors().items()}
-        for key in self.tensors:
-            if ".experts." in key and ".lora_" in key:
-                raise ValueError(f"a PEFT adapter cannot target FP8 experts ({key}). {MERGE_FIRST}")
         self._enter_text_model(layout.skeleton)
+        allowed = tuple(f"{module}." for module in floats)
+        for key in self.tensors:
+            if ".experts." in key and ".lora_" in key and not key.startswith(allowed):
+                raise ValueError(f"a PEFT adapter cannot target FP8 experts ({key}). {MERGE_FIRST}")
 
     def _enter_text_model(self, model: Any) -> None:
         """An adapter for the text model of a multimodal checkpoint has the names of that alone."""
@@ -45,7 +51,12 @@ class Applier:
 
         where, name = f"the adapter in {self.folder}", self.name
         before = set(model.parameters())
-        model.add_adapter(self.config, name)
+        try:
+            model.add_adapter(self.config, name)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{self.folder / ADAPTER_CONFIG} cannot be applied: {error}"
+            ) from error
         own = {key: t for key, t in model.named_parameters() if t not in before}
         for key in (key for key, tensor in own.items() if tensor.is_meta):
             raise ValueError(

@@ -74,8 +74,9 @@ def from_pretrained(
     opened = open_model(source, config, options.get("key_mapping"), target, quantization.exclude)
     weights, layout = opened.weights, opened.reading.layout
     adapter_name = options.pop("adapter_name", "default")
-    adapter = source.adapter and Applier(source.adapter, layout, adapter_name)
-    forms = {n: form for n, form in layout.forms.items() if n not in opened.reading.excluded}
+    excluded = opened.reading.excluded
+    adapter = source.adapter and Applier(source.adapter, layout, excluded, adapter_name)
+    forms = {name: form for name, form in layout.forms.items() if name not in excluded}
     ranks = Ranks(forms, expert_parallel) if expert_parallel else None
     supplier = Supplier(weights, opened.reading, ranks.shares if ranks else {}, target)
     if format is not None:
@@ -138,7 +139,7 @@ def load_unquantized(opened: Opened, **options: Any) -> Any:
     for key in sorted(report["missing_keys"]):
         raise ValueError(f"transformers does not find {key} in {weights.checkpoint.folder}")
     if opened.adapter:
-        Applier(opened.adapter, layout).apply(model)
+        Applier(opened.adapter, layout, ()).apply(model)
     return model
 
 

@@ -34,6 +34,7 @@ class Adapter:
         import peft
 
         try:
+            peft.PeftType(self.settings.get("peft_type"))  # whose error names the setting
             return peft.PeftConfig.from_peft_type(**self.settings)
         except Exception as error:  # PEFT's validators, on values of any type
             raise ValueError(f"{self.folder / ADAPTER_CONFIG} is not valid: {error!r}") from error

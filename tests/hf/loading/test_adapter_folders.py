@@ -163,7 +163,8 @@ def test_gpt_oss_biases_in_an_adapter_keep_their_order(way, tmp_path):
         ("no weights", FileNotFoundError, f"{WEIGHTS} is missing"),
         ("truncated", ValueError, f"{WEIGHTS} is truncated"),
         ("pickle", ValueError, "is a pickle"),
-        ("unknown method", ValueError, f"{CONFIG} is not valid"),
+        ("unknown method", ValueError, f"{CONFIG} is not valid.*PeftType"),
+        ("rank as text", ValueError, f"{CONFIG} cannot be applied"),
         ("tensor too many", ValueError, r"holds score\.weight"),
         ("tensor too few", ValueError, r"lacks .*lora_A"),
         ("other rank", ValueError, "does not fit its base model"),
@@ -190,10 +191,23 @@ def test_one_that_cannot_be_applied_is_refused(fault, error, message, base, adap
             save_file(dict(sorted(tensors.items())[1:]), adapter / WEIGHTS)
         case "other rank":
             edit(adapter, r=8)
+        case "rank as text":
+            edit(adapter, r="4")
         case "experts":
             adapt(base, adapter, target_modules=[], target_parameters=["experts.down_proj"])
     with pytest.raises(error, match=message):
         moefp8.from_pretrained(adapter)
+
+
+@pytest.mark.slow
+def test_it_may_target_experts_that_are_excluded(base, tmp_path):
+    targets = {"target_modules": [], "target_parameters": ["layers.0.mlp.experts.down_proj"]}
+    adapted = adapt(base, tmp_path, **targets)
+    expected = logits(moefp8.replace_experts(adapted.merge_and_unload(), exclude="*.0.*"))
+    assert typical_error(logits(moefp8.from_pretrained(tmp_path, exclude="*.0.*")), expected) < 0.03
+    assert typical_error(logits(moefp8.from_pretrained(base, exclude="*.0.*")), expected) > 0.1
+    with pytest.raises(ValueError, match="cannot target FP8 experts"):
+        moefp8.from_pretrained(tmp_path, exclude="*.1.*")
 
 
 def test_its_own_tokenizer_comes_before_the_bases(adapter):
