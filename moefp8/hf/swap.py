@@ -1,6 +1,7 @@
 """Swapping the experts of a model that is already loaded."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from moefp8.hf.experts import WEIGHTS, ExpertsForm, exclusion, find_experts, tie
 from moefp8.hf.loading.adapter import guard_biases
 from moefp8.hf.loading.quantizer import FP8ExpertsConfig, FP8ExpertsQuantizer, check_wish
 from moefp8.hf.saving import install_save, unloaded
+from moefp8.hf.source.architecture import skeleton_of
 from moefp8.layers import QuantizedExperts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -78,6 +80,8 @@ def replace_experts(
     for part in model.modules():
         unloaded.remember_by_name(part)
     exclusion.mark(model, excluded)
+    if isinstance(model, PreTrainedModel):
+        _adopt(model, {n: layer for n, layer in swapped.items() if not ExpertsForm.of(layer)})
     for layer in swapped.values():
         layer.batch_invariant = batch_invariant
         if precision not in (None, layer.precision):
@@ -96,6 +100,15 @@ def replace_experts(
         for site in sites[id(original)]:
             form.install(model, site, layer)
     return model
+
+
+def _adopt(model: PreTrainedModel, layers: Mapping[str, QuantizedExperts]) -> None:
+    """Those that were put in by hand learn how the plain model holds its tensors."""
+    forms = {}
+    with contextlib.suppress(Exception):  # the model's code, which may raise anything
+        forms = find_experts(skeleton_of(model)) if layers else {}
+    for name in layers.keys() & forms.keys():
+        forms[name].adopt(layers[name])
 
 
 @torch.no_grad()

@@ -167,7 +167,7 @@ def _leaves(prefix: str, module: Any) -> Iterator[_Leaf]:
     if (form := ExpertsForm.of(module)) is None:
         raise ValueError(
             f"{prefix[:-1] or 'model'} was built by hand or pickled by an earlier moefp8, so the "
-            "layout of its float weights is unknown. Use replace_experts or from_pretrained"
+            "layout of its float weights is unknown. Call replace_experts on the whole model"
         )
     layer, share = module, slice(None)
     if isinstance(module, ExpertParallel):

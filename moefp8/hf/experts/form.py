@@ -175,6 +175,14 @@ class ExpertsForm:
             options[leaf.replace("_proj", "")] = bias[: self.experts] if bias.dim() > 1 else bias
         return options | (self.norm._asdict() if self.norm else {})
 
+    def adopt(self, layer: QuantizedExperts) -> None:
+        """Take a layer that was put in the module's place by hand, if it has the same tensors."""
+        sizes = layer.num_experts, layer.hidden_size, layer.intermediate_size
+        biases = {leaf for leaf in (*BIASES, NORM) if getattr(layer, leaf) is not None}
+        if sizes == (self.experts, self.hidden, self.inter) and biases == set(self.biases):
+            vars(layer)[_KEPT] = self
+            self.rearranged.guard(layer)
+
     def install(self, model: nn.Module, name: str, layer: nn.Module) -> None:
         """Put `layer` in the module's place, and make the module's block fit it."""
         vars(layer)[_KEPT] = self

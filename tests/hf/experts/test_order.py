@@ -68,6 +68,17 @@ def test_an_update_takes_a_bias_in_either_order(way, plain):
     assert_same_model(model, expected)
 
 
+def test_a_layer_that_was_put_in_by_hand_learns_the_models_order(plain):
+    model, expected = copy.deepcopy(plain), swapped(plain)
+    layer = copy.deepcopy(expected.model.layers[1].mlp.experts)
+    model.model.layers[1].mlp.experts = type(layer).of(*layer.weights(), **layer.options())
+    moefp8.replace_experts(model).load_state_dict(biases(plain.state_dict()), strict=False)
+    assert_same_model(model, expected)
+    other = tiny_model("gpt_oss", **SQUARE)
+    moefp8.update_weights(model, other.state_dict())
+    assert_same_model(model, swapped(other))
+
+
 def test_a_save_takes_a_state_dict_as_loading_does(plain, tmp_path):
     model = swapped(plain)
     plain.get_parameter(BIAS).add_(torch.randn(4, 512) / 50)
