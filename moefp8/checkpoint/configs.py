@@ -170,7 +170,8 @@ def _modelopt(method: str, settings: dict[str, Any]) -> Iterator[Scheme]:
         if (algorithm := _word(layer["quant_algo"]).upper()) not in _MODELOPT:
             refuse(f"ModelOpt {algorithm}")
         scheme = _MODELOPT[algorithm]
-        if scheme.format == NVFP4 and layer.get("group_size") not in (None, NVFP4.group):
+        sizes = None, NVFP4.group, str(NVFP4.group)
+        if scheme.format == NVFP4 and layer.get("group_size") not in sizes:
             refuse(f"ModelOpt {algorithm} in groups of {layer['group_size']}")
         if layer.get("pre_quant_scale"):
             refuse(f"ModelOpt {algorithm} with smoothed activations (pre_quant_scale)")

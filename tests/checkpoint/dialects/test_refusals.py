@@ -91,7 +91,7 @@ def test_other_formats_are_refused_by_name_from_the_config_alone(config, message
         compressed_config(actorder="weight"),
         mixed("W4A16_NVFP4"),
         BLOCK_CONFIG | {"expert_dtype": "fp4", "moe_quant_algo": "NVFP4"},
-        {"quant_method": "modelopt_fp4"},
+        {"quant_method": "modelopt_fp4", "group_size": "16"},
     ],
 )
 def test_these_go_on_to_their_weights(config, tmp_path):
