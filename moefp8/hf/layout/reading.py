@@ -106,7 +106,8 @@ class Reading:
                 _refuse_mixture((kind.title if kind else "floats", n) for kind, n in kinds.items())
         for pair in self.layout.tied_experts.items():
             if pair[0] not in self.excluded:
-                formats |= dict.fromkeys(pair, next(formats[m] for m in pair if m in formats))
+                stored = next(formats[module] for module in pair if module in formats)
+                formats = dict.fromkeys(pair, stored) | formats
         return formats
 
     def per_expert(self, module: str) -> bool:

@@ -125,7 +125,8 @@ class FP8ExpertsQuantizer(HfQuantizer):
         if self.offloading:
             self.offloading.before_loading(model, supplier)
         for follower, source in layout.tied_experts.items():
-            if follower in self.forms:
+            alike = not supplier or supplier.formats.get(follower) == supplier.formats.get(source)
+            if follower in self.forms and alike:
                 ties.declare(model, follower, source)
         for name in supplier.linears if supplier else ():
             model.set_submodule(name, _linear_placeholder(model.get_submodule(name)))

@@ -48,7 +48,6 @@ def check_state(
                 )
             sizes[key] = sum(layout.state[name].numel() for name in names)
     for key in formats.keys() & sizes.keys() & state.keys():
-        checks.tensor(key, state[key], (formats[key].fields[0].dtype,))
         sizes[key] //= formats[key].codes_per_byte
     scales = {name for key, own in formats.items() for name in own.names(key)[1:]}
     for key in sorted(state.keys() ^ (sizes.keys() | scales), key=compat.natural_order):
@@ -56,13 +55,28 @@ def check_state(
     for key, tensor in state.items():
         if tensor.is_meta:
             raise ValueError(f"cannot save {key}, which is offloaded: use `moefp8 convert`")
-        if key in scales:
-            if not tensor.float().isfinite().all():
-                raise ValueError(f"cannot save {key}, which holds NaN or infinity")
-        elif tensor.numel() != sizes[key]:
+        if key not in scales and tensor.numel() != sizes[key]:
             raise ValueError(
                 f"cannot save {key}: its shape {list(tensor.shape)} is not the config's"
             )
+    for key, own in formats.items():
+        _check_weight(key, own, state)
+
+
+def _check_weight(key: str, own: Format, state: State) -> None:
+    """Its tensors are of this format, and hold no value that loading refuses."""
+    for name, field in zip(own.names(key), own.fields, strict=True):
+        wanted = checks.FLOATS if field.dtype in checks.FLOATS else (field.dtype,)
+        tensor = checks.tensor(name, state[name], wanted)
+        if tensor.dtype == checks.FP8:  # whose two NaNs are the largest bytes of each sign
+            bits = tensor.view(torch.uint8)
+            fine = bool(bits.max() < 0xFF and bits.view(torch.int8).max() < 0x7F)
+        else:
+            fine = not tensor.is_floating_point() or bool(tensor.isfinite().all())
+        if not fine:
+            raise ValueError(f"cannot save {name}, which holds NaN or infinity")
+        if field.dtype == torch.float32 and tensor.min() < 0:  # INT4's scales may be
+            raise ValueError(f"cannot save {name}, which holds a negative scale")
 
 
 def check_layers(model: nn.Module, layout: ModelLayout, excluded: Collection[str]) -> None:

@@ -319,6 +319,7 @@ def test_a_head_is_saved_once_it_is_no_longer_tied(tmp_path):
     assert_same_model(load(folder), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experts", [2, 8])
 def test_a_model_is_saved_with_another_number_of_experts(experts, tmp_path):
     folder = saved_model(tmp_path / "model", "mixtral", hidden_size=128)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from foreign_formats import files, read_tensors, write_tensors
 from four_bits import AWQ_CONFIG, awq, rewrite
-from tiny_families import has_family, saved_family
+from tiny_families import family_model, has_family, saved_family
 from tiny_models import (
     assert_same_model,
     expert_layers,
@@ -126,6 +126,7 @@ def test_experts_that_transformers_rearranges_are_saved_again_from_our_layout(tm
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["floats", "four bits", "swapped"])
 def test_names_that_needed_a_key_mapping_are_saved_as_the_usual_ones(way, tmp_path):
     folder, options = saved_model(tmp_path / "in", "mixtral"), {"key_mapping": {"^net": "model"}}
@@ -138,3 +139,31 @@ def test_names_that_needed_a_key_mapping_are_saved_as_the_usual_ones(way, tmp_pa
         model = moefp8.from_pretrained(folder, **options)
     model.save_pretrained(tmp_path / "out")
     assert_same_model(moefp8.from_pretrained(tmp_path / "out"), model)
+
+
+@pytest.mark.parametrize("fault", ["NaN", "-NaN", "negative scale", "scales of another format"])
+def test_values_that_would_not_load_are_not_saved(fault, tmp_path):
+    model = moefp8.replace_experts(tiny_model("mixtral", hidden_size=128))
+    layer, state = model.model.layers[1].mlp.experts, None
+    if "NaN" in fault:
+        layer.down_proj[2, 3, 4] = float(fault)
+    elif fault == "negative scale":
+        layer.down_proj_scale_inv[2] *= -1
+    else:
+        state = moefp8.replace_experts(model.dequantize(), format="mxfp4").state_dict()
+        moefp8.replace_experts(model.dequantize(), format="int4")
+    with pytest.raises((ValueError, TypeError), match=r"mlp\.experts\.(gate_up|down)_proj"):
+        model.save_pretrained(tmp_path, state_dict=state)
+    assert not files(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_tied_experts_that_were_swapped_apart_keep_their_formats(format, tmp_path):
+    if not has_family("diffusion_gemma"):
+        pytest.skip("this transformers lacks the family")
+    model = family_model("diffusion_gemma")
+    moefp8.replace_experts(model.model.encoder, format="int4")
+    moefp8.replace_experts(model, format=format).save_pretrained(tmp_path)
+    got, expected = moefp8.from_pretrained(tmp_path).state_dict(), model.state_dict()
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
