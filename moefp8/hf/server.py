@@ -5,13 +5,14 @@ because they need the `serve` extra.
 """
 
 import contextlib
+import itertools
 from typing import Any, Protocol
 from unittest import mock
 
 from fastapi import HTTPException
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.cli.serve import Serve
-from transformers.cli.serving import model_manager
+from transformers.cli.serving import model_manager, utils
 from transformers.cli.serving.utils import BaseHandler
 
 # Newer versions run the model in a process of its own, and have a class for loading.
@@ -42,7 +43,7 @@ def serve(served: Served, host: str, port: int) -> None:
         mock.patch.object(model_manager, _OWN.__name__, _Loader),
         mock.patch.object(_Loader, "served", served, create=True),
         mock.patch.object(BaseHandler, _read_messages.__name__, staticmethod(_text_alone)),
-        _within_context(),
+        _within_context() if hasattr(model_manager, "EngineClient") else _joining_text(),
     ):
         Serve(served.name, host=host, port=port, log_level="warning")
 
@@ -68,10 +69,9 @@ class _Loader(_OWN):
         return self.served.model()
 
 
-def _within_context() -> contextlib.AbstractContextManager[Any]:
+def _within_context() -> Any:
     """The server would let an answer run past the context. It reads the limit again to say why."""
-    if not (engine := getattr(model_manager, "EngineClient", None)):
-        return contextlib.nullcontext()
+    engine = model_manager.EngineClient
 
     def limited(plain: Any) -> Any:
         def generate(self: Any, inputs: Any, options: Any, *args: Any, **more: Any) -> Any:
@@ -84,6 +84,23 @@ def _within_context() -> contextlib.AbstractContextManager[Any]:
 
     names = "generate_streaming", "generate_non_streaming"
     return mock.patch.multiple(engine, **{name: limited(getattr(engine, name)) for name in names})
+
+
+def _joining_text() -> Any:
+    """An older server sends an event for each token, even of a batch, from the model's process."""
+    if not (streamer := getattr(utils, "DirectStreamer", None)):
+        return contextlib.nullcontext()
+    plain = streamer.put
+
+    def put(self: Any, tokens: Any) -> None:
+        items: list[Any] = []
+        with mock.patch.object(self, "_enqueue", items.append):
+            plain(self, tokens)
+        for kind, group in itertools.groupby(items, type):  # text, reasoning or calls of tools
+            for item in [kind("".join(group))] if issubclass(kind, str) else group:
+                self._enqueue(item)
+
+    return mock.patch.object(streamer, "put", put)
 
 
 def _text_alone(messages: list[Any], *args: Any) -> Any:

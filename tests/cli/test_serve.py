@@ -22,7 +22,7 @@ from moefp8 import QuantizedExperts, cli
 from moefp8.cli import answering, serve
 
 openai = pytest.importorskip("openai")
-model_manager = pytest.importorskip("transformers.cli.serving.model_manager")
+hooks = pytest.importorskip("moefp8.hf.server")
 
 PROMPT = "w5 w6 w7"
 
@@ -142,6 +142,17 @@ def test_a_prompt_is_read_as_if_it_were_the_first_or_else_refused(tmp_path, monk
             model.generate(served.tokenizer, input_ids=torch.arange(length)[None])
 
 
+def test_an_older_server_sends_a_batch_of_tokens_as_one_event():
+    if not hasattr(hooks.utils, "DirectStreamer"):
+        pytest.skip("this transformers' server joins them itself")
+    loop = mock.Mock()
+    streamer = hooks.utils.DirectStreamer(channel_tokenizer().backend_tokenizer, loop, mock.Mock())
+    with hooks._joining_text():
+        for tokens in ([[1]], [5, 6, 7], [], [8]):
+            streamer.put(torch.tensor(tokens))
+    assert [call.args[1] for call in loop.call_soon_threadsafe.mock_calls] == ["w5 w6 w7", " w8"]
+
+
 def test_what_it_must_refuse_it_does_before_loading(folder, tmp_path, capsys, monkeypatch):
     def error(*words):
         assert cli.main(["serve", *map(str, words)]) == 1
@@ -248,7 +259,7 @@ def test_an_answer_ends_where_the_checkpoint_or_the_request_says(particular, str
 @pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_is_cut_at_the_end_of_the_context_and_says_so(particular, stream):
-    if not hasattr(model_manager, "EngineClient"):
+    if not hasattr(hooks.model_manager, "EngineClient"):
         pytest.skip("this transformers' server knows no context")
     text, reason = finished(particular, stream, logit_bias={"52": 100.0})
     assert (text.split(), reason) == (["w52"] * (40 - 3), "length")
