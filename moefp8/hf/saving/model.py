@@ -111,7 +111,8 @@ def save_dequantized(
     def write(new: Path) -> None:
         save(new, is_main_process, *args, **options)
         Contents().write_notice(new, folder)
-        unloaded.set_aside(folder, new, ModelLayout(skeleton_of(model)), left, ())
+        layout = ModelLayout(skeleton_of(model), dense=True)  # it may be a tower
+        unloaded.set_aside(folder, new, layout, left, ())
 
     _replace(model, folder, write, _hub_options(options.pop("push_to_hub", False), options))
 

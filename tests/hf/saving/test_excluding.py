@@ -12,7 +12,7 @@ from checked_loads import assert_written_back, load, values_of
 from foreign_formats import edit_config, read_tensors
 from four_bits import AWQ_CONFIG, awq, rewrite
 from helpers import same_bits
-from tiny_families import has_family, saved_family, text_logits
+from tiny_families import family_model, has_family, saved_family, text_logits
 from tiny_models import (
     assert_same_model,
     expert_layers,
@@ -181,6 +181,14 @@ def test_a_dequantized_model_replaces_its_quantised_files(format, sources, tmp_p
     assert read_tensors(tmp_path).keys() == read_tensors(sources["mixtral"]).keys()
     assert not any(b"moefp8" in card.read_bytes() for card in tmp_path.glob("README.md"))
     assert_same_model(plain_load(tmp_path), model)
+
+
+@pytest.mark.slow
+def test_a_dequantized_models_tower_replaces_its_own_files(tmp_path):
+    tower = moefp8.replace_experts(family_model("qwen3_vl_moe")).dequantize().model.visual
+    for _ in range(2):
+        tower.save_pretrained(tmp_path)
+    assert read_tensors(tmp_path).keys() == tower.state_dict().keys()
 
 
 def test_a_layer_that_the_config_does_not_describe_is_not_dequantized(sources):
