@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moefp8 import kernels, offload
 from moefp8.core.experts import GateFunction, is_fusable, parts_of
-from moefp8.core.formats import BLOCK_FP8, Format, Weight
+from moefp8.core.formats import BLOCK_FP8, FORMATS, Format, Weight
 from moefp8.layers.base import FP8Module, check_stored, frozen
 
 WEIGHTS = ("gate_up_proj", "down_proj")
@@ -197,6 +197,7 @@ class HeldExperts(FP8Module):
                 state[prefix + key] = own.contiguous()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._check_format(state, prefix)
         given = [key for key in self.exact if prefix + key in state]
         if given and self.cache:
             return self._load_offloaded(self.cache, state, prefix, *args)
@@ -207,6 +208,18 @@ class HeldExperts(FP8Module):
             self._parameters.update({k: frozen(t.to(device)) for k, t in self._originals.items()})
             self._originals = {}
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _check_format(self, state: dict[str, Any], prefix: str) -> None:
+        """Formats differ by a tensor, such as zero points, which `strict=False` would let pass."""
+        for leaf in WEIGHTS:
+            own = {prefix + name for name in self.format.names(leaf)}
+            spellings = [{prefix + name for name in each.names(leaf)} for each in FORMATS.values()]
+            given = state.keys() & set().union(*spellings)
+            if given != own and given in spellings:
+                raise ValueError(
+                    f"{prefix}{leaf} is in another format than this layer's {self.format.name}: "
+                    f"only one of them has {min(given ^ own)}"
+                )
 
     def _load_offloaded(self, cache: offload.Cache, *args: Any) -> None:
         """Into a copy of the whole layer on the CPU, which is then written back."""

@@ -126,6 +126,15 @@ def test_copies_casts_and_state_dicts_keep_every_bit(device, own, precision, act
         assert all(map(same_bits, saved, given)) and all(t.is_contiguous() for t in saved)
 
 
+@every_format
+def test_no_other_formats_state_dict_is_taken(own):
+    layer = random_layer(own, 1, 256, 256)
+    for other in FORMATS.values():
+        if other is not own:
+            with pytest.raises((TypeError, ValueError, RuntimeError), match="gate_up_proj"):
+                layer.load_state_dict(random_layer(other, 1, 256, 256).state_dict(), strict=False)
+
+
 @some_formats
 def test_the_weights_take_their_own_size(device, own):
     layer = random_layer(own, 2, 1024, 512, device, precision="bf16")
