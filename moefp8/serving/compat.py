@@ -4,6 +4,7 @@ vLLM promises none of this. The names of its methods and their parameters are in
 """
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -98,6 +99,26 @@ def clear_padding(layer: nn.Module) -> None:
     for parameter in layer.parameters():
         if getattr(parameter, "fill_on_reload", False):
             parameter.data.zero_()
+
+
+def load_zero_points_like_scales(layer: nn.Module) -> None:
+    """Two loaders place "w13_" and "w2_" zero points themselves, as if a rank had every expert.
+
+    Under any other name they repack them, and then leave them to the loader that knows the shards.
+    """
+
+    def renaming(load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def loader(
+            param: Any, loaded_weight: Any, weight_name: str, *args: Any, **more: Any
+        ) -> Any:
+            return load(param, loaded_weight, re.sub(r"w(13|2)_", "_", weight_name), *args, **more)
+
+        return loader
+
+    for name, parameter in layer.named_parameters():
+        if "zero" in name:
+            parameter.weight_loader = renaming(parameter.weight_loader)  # type: ignore[attr-defined]
 
 
 def make_kernel(layer: Any, quant_config: FusedMoEQuantConfig, experts: type) -> Any:

@@ -74,6 +74,7 @@ class FourBits(Method):
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         super().create_weights(layer=layer, **sizes)
+        compat.load_zero_points_like_scales(layer)
         if self.moe.has_bias and not hasattr(layer, "w13_bias"):  # the loader would drop them
             rows = self.moe.w13_num_shards * sizes["intermediate_size_per_partition"]
             for side, width in zip(SIDES, (rows, sizes["hidden_size"]), strict=True):

@@ -28,7 +28,6 @@ from moefp8 import kernels
 from moefp8.core import graphs
 from moefp8.kernels.runtime import cache
 
-BY_GLOBAL_ID = "vLLM's loader puts these zero points by the global id, and raises IndexError"
 every_kind = pytest.mark.parametrize("name", KINDS)
 each_format = pytest.mark.parametrize("name", ["int4-zeros", "nvfp4", "gpt-oss"])
 
@@ -57,8 +56,6 @@ def test_each_row_is_close_to_float32(name, precision, tmp_path):
 @pytest.mark.parametrize("by", ["channels", "experts"])
 def test_the_parts_from_all_shards_add_up_to_the_whole(name, by, tmp_path):
     """768 channels end inside a group of 128 for 4 and 8 ranks. gpt-oss's 288 do so for all."""
-    if (name, by) == ("quark-int4", "experts"):
-        pytest.skip(BY_GLOBAL_ID)
     kind = KINDS[name]
     weights = save(kind, tmp_path, inter=288 if name == "gpt-oss" else 768)
     for ranks, precision in itertools.product((2, 4, 8), BOUNDS):
@@ -72,8 +69,6 @@ def test_the_parts_from_all_shards_add_up_to_the_whole(name, by, tmp_path):
 )
 def test_the_method_that_repacks_as_it_loads(name, by, ranks, tmp_path):
     """vLLM also falls back to it for shapes that Marlin lacks."""
-    if (name, by) == ("awq", "experts"):
-        pytest.skip(BY_GLOBAL_ID)
     float_router = KINDS[name].quantization | {"dynamic": {"-:.*mlp.gate$": {}}}
     weights = save(KINDS[name], tmp_path, inter=768, quantization_config=float_router)
     config = configure(tmp_path, by, ranks, quantization="moe_wna16")
