@@ -18,7 +18,6 @@ from pathlib import Path
 import granite_layer
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 pytest.importorskip("vllm", reason="vLLM is not installed: see `make test-vllm`")
 import moefp8
@@ -30,6 +29,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 ROOT = Path(__file__).parents[2]
 BF16_PERPLEXITY = 11.34  # on the sample text
 CLIENTS, PATIENCE = 32, 400
+# The folder's fixture, more flags, what the log must say, and the most that perplexity may grow.
+RUNS = {
+    "fp8": ("bf16", "--quantization fp8_per_block", "FP8 at precision fp8", 1.03),
+    "int4": ("int4", "", "INT4 at precision bf16", 1.10),
+}
 FLAGS = (
     f"--host 127.0.0.1 --moe-backend moefp8 --max-model-len 1024 --max-num-seqs {CLIENTS} "
     f"--gpu-memory-utilization 0.1 --kv-cache-memory-bytes {2**30} --no-enable-prefix-caching "
@@ -40,21 +44,13 @@ FLAGS = (
 
 @pytest.fixture(scope="module")
 def bf16(tmp_path_factory):
-    """Granite's folder. If it has been converted to FP8, in a layout of ours, it is expanded."""
+    """Granite's folder. If it has been converted, it is expanded."""
     source = Source(granite_layer.whole_model())
-    files = source.checkpoint().files
-    config = json.loads((files[0].parent / "config.json").read_text())
-    if not config.pop("quantization_config", None):
-        return files[0].parent
-    folder = tmp_path_factory.mktemp("bf16")
-    tensors = {name: t for file in files for name, t in load_file(file).items()}
-    for name in [name for name in tensors if f"{name}_scale_inv" in tensors]:
-        weight = moefp8.FP8Tensor(*(tensors.pop(n).cuda() for n in (name, f"{name}_scale_inv")))
-        linear = "input_linear" if name.endswith("gate_up_proj") else "output_linear"
-        floats = weight.dequantize(torch.bfloat16).cpu()
-        tensors[f"{name.partition('.experts')[0]}.{linear}.weight"] = floats
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config))
+    folder = source.checkpoint().files[0].parent
+    if "quantization_config" not in json.loads((folder / "config.json").read_text()):
+        return folder
+    model, folder = moefp8.from_pretrained(folder), tmp_path_factory.mktemp("bf16")
+    model.dequantize(torch.bfloat16).save_pretrained(folder)
     source.tokenizer().save_pretrained(folder)
     return folder
 
@@ -131,43 +127,48 @@ def serve(folder, work, flags, expected):
             time.sleep(1)
         assert f"moefp8 serves 24 of 24 expert layers: {expected}" in log.read_text()
         yield server
-    except BaseException:
-        print(log.read_text()[-8000:])
-        raise
     finally:
+        print(log.read_text()[-8000:])
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # its own session: the engine and its workers
         process.wait()
 
 
-@pytest.mark.parametrize(
-    ("weights", "flags", "expected", "most"),
-    [
-        ("bf16", "--quantization fp8_per_block", "FP8 at precision fp8", 1.03),
-        ("int4", "", "INT4 at precision bf16", 1.10),
-    ],
-    ids=["fp8", "int4"],
-)
-def test_granite_answers_many_clients_keeps_its_perplexity_and_wakes_the_same(
-    weights, flags, expected, most, request, tmp_path
-):
+@pytest.fixture(scope="module", params=RUNS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(name, request, tmp_path_factory):
+    weights, flags, expected, _ = RUNS[name]
+    work = tmp_path_factory.mktemp(f"server-{name}")
+    with serve(request.getfixturevalue(weights), work, flags, expected) as started:
+        yield started
+
+
+def test_granite_answers_many_clients_and_keeps_its_perplexity(name, server):
     sums = list(itertools.product(range(12, 44, 4), range(21, 45, 3)))
-    with serve(request.getfixturevalue(weights), tmp_path, flags, expected) as server:
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            right = sum(pool.map(server.adds, sums))
-        perplexity = server.perplexity()
-        print(f"{expected}: {right} of {len(sums)} sums, and a perplexity of {perplexity:.3f}")
-        assert right >= 0.9 * len(sums)
-        assert 0.98 <= perplexity / BF16_PERPLEXITY <= most
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        right = sum(pool.map(server.adds, sums))
+    perplexity = server.perplexity()
+    print(f"{name}: {right} of {len(sums)} sums, and a perplexity of {perplexity:.3f}")
+    assert right >= 0.9 * len(sums)
+    assert 0.98 <= perplexity / BF16_PERPLEXITY <= RUNS[name][-1]
 
-        def text():  # from the graphs that were captured at start-up
-            return server.complete("The capital of France is", max_tokens=8)["text"]
 
-        before = text()
-        assert "Paris" in before
-        for level in (1, 2):
-            server.ask(f"sleep?level={level}")
-            server.ask("wake_up")
-            if level == 2:  # which has dropped the weights
-                server.ask("collective_rpc", {"method": "reload_weights"})
-            assert text() == before
+def test_it_wakes_the_same(server):
+    """This needs no trained weights."""
+
+    def answer():  # from the graphs that were captured at start-up
+        options = {"max_tokens": 8, "ignore_eos": True, "logprobs": 0}
+        return server.complete("The capital of France is", **options)["logprobs"]
+
+    before = answer()
+    assert len(before["token_logprobs"]) == 8
+    for level in (1, 2):
+        server.ask(f"sleep?level={level}")
+        server.ask("wake_up")
+        if level == 2:  # which has dropped the weights
+            server.ask("collective_rpc", {"method": "reload_weights"})
+        assert answer() == before
