@@ -101,12 +101,15 @@ def _review(layers: list[Any], engine: Any, model_config: Any) -> None:
     """A draft may be all BF16, and so may one stage of a pipeline."""
     ours = [layer.quant_method for layer in layers if _is_ours(layer)]
     reasons = [layer.moefp8_declined for layer in layers if hasattr(layer, "moefp8_declined")]
+    is_named = engine.kernel_config.moe_backend == NAME
     is_stage = engine.parallel_config.pipeline_parallel_size > 1
     if ours:
         kinds = ", ".join(sorted({f"{m.format.title} at precision {m.precision}" for m in ours}))
         logger.info("%s serves %d of %d expert layers: %s", NAME, len(ours), len(layers), kinds)
-    elif reasons and not is_stage and model_config.runner_type != "draft":
+    elif is_named and not is_stage and model_config.runner_type != "draft":
         raise ValueError(
             f"--moe-backend {NAME} serves no layer of this model, since "
-            + "; and since ".join(dict.fromkeys(reasons))
+            + "; and since ".join(
+                dict.fromkeys(reasons or ["it has no experts that take a back end"])
+            )
         )

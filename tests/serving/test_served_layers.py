@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import Qwen3Config
 
 pytest.importorskip("vllm", reason="vLLM is not installed: see `make test-vllm`")
 from vllm.engine.arg_utils import EngineArgs
@@ -59,6 +60,17 @@ def test_a_bf16_layer_stays_with_vllm_with_one_line_in_the_log(tmp_path):
     line, last = (text % tuple(values) for (text, *values), _ in log.call_args_list)
     assert line.startswith("model.layers.1.mlp.experts stays with vLLM") and "not quantised" in line
     assert last == "moefp8 serves 2 of 3 expert layers: INT4 at precision bf16"
+
+
+def test_a_model_without_experts_is_refused_only_if_we_are_named(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    dense = Qwen3Config(architectures=["Qwen3ForCausalLM"], vocab_size=256, **sizes)
+    dense.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="serves no layer of this model, since it has no experts"):
+        layers_of(configure(tmp_path))
+    config = configure(tmp_path)
+    config.kernel_config.moe_backend = "auto"
+    assert not layers_of(config)
 
 
 def test_a_model_needs_a_layer_of_ours_and_a_draft_or_a_stage_does_not(tmp_path):
