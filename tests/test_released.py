@@ -250,4 +250,4 @@ def test_a_conversion_gives_its_reason_for_being_private_as_text(tmp_path):
     source = saved_model(tmp_path / "bf16", "mixtral")
     result = moefp8.convert(source, tmp_path / "nvfp4", "nvfp4", verbose=False)
     assert result.private == "transformers does not read NVFP4's global_scale"
-    assert f"because {result.private}. Its layout is also the one that vLLM takes" in str(result)
+    assert f"vLLM are known to read this checkpoint, because {result.private}" in str(result)

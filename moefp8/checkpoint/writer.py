@@ -41,8 +41,8 @@ class Private(NamedTuple):
     vllm: bool = False  # whether the layout is the standard one, which that takes
 
     def __str__(self) -> str:
-        also = ". Its layout is also the one that vLLM takes for most families" * self.vllm
-        return f"Only moefp8 is known to read this checkpoint, because {self.reason}{also}"
+        readers = "moefp8 and, for most families, vLLM are" if self.vllm else "moefp8 is"
+        return f"Only {readers} known to read this checkpoint, because {self.reason}"
 
 
 class Entry(NamedTuple):

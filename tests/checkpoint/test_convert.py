@@ -141,7 +141,7 @@ def test_the_notice_heads_the_model_card_until_it_no_longer_holds(end, source, t
     moefp8.convert(granite, folder)
     moefp8.from_pretrained(folder).save_pretrained(folder)
     card = huggingface_hub.ModelCard.load(folder / "README.md")
-    assert card.data.license == "mit" and card.text.count("the one that vLLM takes") == 1
+    assert card.data.license == "mit" and card.text.count("vLLM are known to read") == 1
     assert card.text.startswith("## Load this checkpoint with moefp8")
     assert "moefp8.from_pretrained" in (folder / "README.md").read_text().splitlines()[1]
     moefp8.from_pretrained(source).save_pretrained(folder)
