@@ -21,6 +21,7 @@ from helpers import same_bits
 from packaging.version import Version
 from safetensors.torch import load_file
 from tiny_models import saved_model
+from variants import LOOP
 
 import moefp8
 from moefp8 import cli
@@ -138,13 +139,21 @@ def assert_rows_close(got, expected):
     assert ((got - expected).norm(dim=-1) <= 0.02 * expected.norm(dim=-1)).all()
 
 
+def result_on(device, module, inputs):
+    """The stored results are with FP8 operands, which not every GPU has by default."""
+    for part in module.modules():
+        if isinstance(part, moefp8.FP8Experts) and device == "cuda" and LOOP != "hopper":
+            part.precision = "fp8"
+    return module.to(device)(*(t.to(device) for t in inputs)).cpu()
+
+
 @pytest.mark.parametrize(
     "name", ["experts", "experts_with_biases", "experts_with_a_function", "linear", "moe"]
 )
 def test_a_pickled_module_gives_its_result(name, device):
     module, inputs, expected = unpickle(name)
     for each in (module, copy.deepcopy(module)):
-        assert_rows_close(each.to(device)(*(t.to(device) for t in inputs)).cpu(), expected)
+        assert_rows_close(result_on(device, each, inputs), expected)
 
 
 def test_a_pickled_router_picks_the_same_experts(device):
@@ -176,7 +185,7 @@ def test_a_module_of_the_second_release_is_whole(name, device):
     reloaded = copy.deepcopy(module)
     reloaded.load_state_dict(state)
     for each in (copy.deepcopy(module), reloaded, module):
-        assert_rows_close(each.to(device)(*(t.to(device) for t in inputs)).cpu(), expected)
+        assert_rows_close(result_on(device, each, inputs), expected)
         assert_same_tensors(each.state_dict(), state)
 
 

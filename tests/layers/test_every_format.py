@@ -126,6 +126,14 @@ def test_copies_casts_and_state_dicts_keep_every_bit(device, own, precision, act
         assert all(map(same_bits, saved, given)) and all(t.is_contiguous() for t in saved)
 
 
+@some_formats
+def test_weights_that_are_converted_to_fp8_stay_near(own):
+    layer = random_layer(own, 2, 256, 128, precision="fp8", activation=clamped_swiglu)
+    for held, given in zip(layer.as_record()[:2], layer.weights(), strict=True):
+        assert held.format.name == "fp8" and row_error(held.dequantize(), given.dequantize()) < 0.05
+    assert_right(layer, *random_batch(layer, 5))
+
+
 @every_format
 def test_no_other_formats_state_dict_is_taken(own):
     layer = random_layer(own, 1, 256, 256)

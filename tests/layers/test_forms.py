@@ -93,7 +93,9 @@ def test_the_function_itself_over_a_wide_range(device, name):
     """With one channel, FP8 keeps every value, and only the BF16 result is rounded."""
     form, one = ACTIVATIONS[name], torch.ones(1, 1, 1, device=device)
     rows = one.expand(1, 1 + form.gated, 1)
-    layer = FP8Experts(rows.to(FP8), rows.clone(), one.to(FP8), one, activation=form)
+    layer = FP8Experts(
+        rows.to(FP8), rows.clone(), one.to(FP8), one, activation=form, precision="fp8"
+    )
     x = torch.cat((torch.linspace(-9, 9, 181), torch.tensor([-1e4, -60, 60, 1e4])))[:, None]
     y = layer(x.to(device), torch.zeros_like(x).int().to(device), torch.ones_like(x).to(device))
     # Far below zero, a sigmoid from the hardware's tanh is right to 2^-12, not relatively.

@@ -102,6 +102,8 @@ def test_copies_and_state_dicts_keep_every_bit(device, activation):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["gpt-oss", "ungated relu2"])
 def test_a_gpu_without_the_kernel_gets_the_same_values_in_fp8(monkeypatch, name):
+    if reason := kernels.why_not(torch.device("cuda", 0)):
+        pytest.skip(reason)
     layer = random_fp4_experts(3, 352, 160, activation=ACTIVATIONS[name])
     saved = layer.state_dict()
     monkeypatch.setattr(kernels, "expands", lambda device: False)

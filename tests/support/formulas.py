@@ -72,10 +72,12 @@ def experts(layer, x, ids, gates):
     precision, form = layer.as_record().precision, layer.activation or Activation()
     operand = rounded if precision == "fp8" else torch.Tensor.double
     tokens, weights = operand(x), layer.weights()
+    if layer.format.name != "mxfp4" and layer.down_proj.dtype != weights[1].data.dtype:
+        weights = layer.as_record()[:2]  # converted to FP8, which rounds them
     act = functools.partial(activation, form) if isinstance(form, Activation) else form
 
     def matrices(which, e, parts):
-        own = layer.format.record(*(t.to(x.device) for t in weights[which].at(e) if t is not None))
+        own = type(weights[which])(*(t.to(x.device) for t in weights[which].at(e) if t is not None))
         values = {"fp8": weight_values, "mxfp4": mxfp4_values}.get(own.format.name)
         if values is None:  # tests/core holds these to their definitions
             return (own.format.fp8_values if precision == "fp8" else own.format.expand)(

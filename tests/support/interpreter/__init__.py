@@ -34,6 +34,7 @@ def pytest_configure(config):
     torch.cuda.get_device_properties = lambda device=None: card
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.synchronize = torch.cuda.empty_cache = lambda device=None: None
+    torch.cuda._lazy_init = lambda: pytest.skip("the interpreter has no streams or graphs")
     cache.load, launch.run = _load, _run
 
 
