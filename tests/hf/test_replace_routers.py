@@ -283,6 +283,7 @@ def route_across_ranks(folder):
     return logits(model)
 
 
+@pytest.mark.slow
 def test_expert_parallel(tmp_path):
     folder = saved_model(tmp_path / "model", "mixtral")
     expected = logits(moefp8.from_pretrained(folder))

@@ -102,6 +102,7 @@ def test_operations_compile_with_inductor():
     assert_operations_compile("cpu", "inductor")
 
 
+@pytest.mark.slow
 def test_a_whole_block_compiles(device):
     # Inductor's start on a GPU takes longer than all the other tests there.
     hidden, backend = 200, "inductor" if device == "cpu" else "aot_eager"

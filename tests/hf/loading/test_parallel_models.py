@@ -33,6 +33,7 @@ def load_shares(folders):
     return results
 
 
+@pytest.mark.slow
 def test_each_rank_loads_its_share_of_every_kind_of_file(tmp_path):
     families = ("mixtral", "deepseek_v3", "granitemoe", "gpt_oss")
     folders = [saved_model(tmp_path / family, family) for family in families]
@@ -66,6 +67,7 @@ def generate_unevenly(folder):
     return result.sequences, torch.stack(result.logits, 1)
 
 
+@pytest.mark.slow
 def test_ranks_that_finish_early_keep_serving_their_experts(tmp_path):
     folder = saved_model(tmp_path / "model", "mixtral")
     results = run_ranks(3, tmp_path, generate_unevenly, folder)
@@ -86,6 +88,7 @@ def load_in_groups(folder):
     return model.model.layers[0].mlp.experts.share
 
 
+@pytest.mark.slow
 def test_more_ranks_than_experts_need_smaller_groups(tmp_path):
     folder = saved_model(tmp_path / "model", "mixtral", num_local_experts=2)
     assert run_ranks(3, tmp_path, load_in_groups, folder) == [range(2), range(1), range(1, 2)]
