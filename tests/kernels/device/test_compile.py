@@ -27,13 +27,6 @@ pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
 pytestmark = pytest.mark.slow
 SHARED_LIMITS = {"sm_89": 99 * 1024, "sm_100a": 227 * 1024, "sm_120a": 99 * 1024}
 
-# These put a few words aside once for each tile. Their main loops are held to no spills.
-SPILL_BETWEEN_TILES = {
-    "int4-as-fp8-128x256x1-6-none-swiglu-gather",
-    "int4-as-fp8-128x256x1-6-none-gated-gather",
-    "nvfp4-as-fp8-128x256x1-6-none-bfloat16",
-}
-
 
 def machine_code(spec, folder, arch="sm_90a"):
     from moefp8.kernels.device.build import build
@@ -61,9 +54,7 @@ def is_serialised(code):
 @pytest.mark.parametrize("spec", everything("hopper"), ids=name)
 def test_the_kernel_compiles_cleanly(spec, tmp_path):
     code = machine_code(spec, tmp_path)
-    loops = slice(code.find("GMMA"), code.rfind("GMMA"))
-    assert "sm_90a" in code
-    assert not spills(code[loops] if name(spec) in SPILL_BETWEEN_TILES else code)
+    assert "sm_90a" in code and not spills(code)
     if isinstance(spec, GemmSpec):
         assert not is_serialised(code)
         assert "UTMALDG" in code and ("MULTICAST" in code) == (spec.share != "none")
