@@ -203,7 +203,9 @@ def _swapped_steps(
     if width == spec.group_tokens or tile.rows <= width:
         for _step in cutlass.range(steps(spec, problem), unroll=1):
             stage = pipeline.stage(spec, index)
-            if cutlass.const_expr(spec.loop == "portable"):
+            if cutlass.const_expr(spec.loop == "portable" and spec.expands):
+                portable.expanding_step(spec, b, accumulator, part.warp, stage, phase, width)
+            elif cutlass.const_expr(spec.loop == "portable"):
                 portable.step(spec, accumulator, part, stage, phase, tile.rows)
             elif cutlass.const_expr(spec.operand == "bf16"):
                 expanded_bf16.step(spec, b, accumulator, part.warp, stage, phase, width)
