@@ -22,17 +22,13 @@ def names_of(own: Format) -> tuple[str, ...]:
 def laid_out(weight: Weight) -> Weight:
     """As the kernels read it, if they run where it is."""
     device = weight.data.device
-    runs = device.type == "cuda" and not kernels.why_not(device, "bf16")
+    runs = device.type == "cuda" and not kernels.why_not(device)
     return kernels.addressable_weight(weight) if runs else weight
 
 
-def usual_precision(own: Format, fused: bool, device: torch.device) -> str:
-    """What `precision=None` stands for. The meta device stands for a Hopper GPU."""
-    if device.type == "meta":
-        return own.precision
-    if kernels.why_not(device, "bf16"):
-        return "bf16"
-    return kernels.path(device).usual_precision(own, fused)
+def has_fp8(device: torch.device) -> bool:
+    """The meta device stands for a Hopper GPU."""
+    return device.type == "meta" or not kernels.why_not(device)
 
 
 def why_widened(own: Format, precision: str, fused: bool, device: torch.device) -> str | None:
@@ -42,7 +38,7 @@ def why_widened(own: Format, precision: str, fused: bool, device: torch.device) 
     if not fused:
         return "its activation is no moefp8.Activation"
     if device.type == "cuda" and not kernels.why_not(device) and not kernels.expands(device):
-        return f"only Hopper's main loop has an FP8 kernel for {own.title}"
+        return f"only Hopper's main loop has a kernel for {own.title}"
     return None
 
 
@@ -123,7 +119,7 @@ class HeldExperts(FP8Module):
         return self.precision or self._usual_on(device)
 
     def _usual_on(self, device: torch.device) -> str:
-        return usual_precision(self.format, self.fused, device)
+        return self.format.precision if has_fp8(device) else "bf16"
 
     def settle(self) -> None:
         """Check the scales' values and lay the weights out. For code that assigns parameters."""

@@ -18,7 +18,7 @@ class Arrivals(NamedTuple):
 
 
 def weight_scale_lanes(spec: GemmSpec) -> int:
-    """Planes come with the codes."""
+    """Planes come by TMA."""
     return 0 if spec.staging.planes else 2 * spec.depth
 
 
