@@ -11,6 +11,7 @@ from transformers import GenerationMixin
 from moefp8.cli import fitting
 from moefp8.cli.conversation import limits
 from moefp8.cli.conversation.memory import Memory, reset_rope
+from moefp8.cli.conversation.sampling import is_greedy
 from moefp8.cli.conversation.template import find_template
 from moefp8.cli.devices import choose_device
 from moefp8.cli.streaming import TimedStreamer
@@ -103,7 +104,7 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
 
 def sampling(args: argparse.Namespace) -> dict[str, Any]:
     """Options for `generate`. What the user leaves out stays as the model's own config has it."""
-    if args.temperature == 0:
+    if is_greedy(args.temperature):
         return {"do_sample": False}
     given = {name: getattr(args, name) for name in ("temperature", "top_p", "top_k")}
     given = {name: value for name, value in given.items() if value is not None}

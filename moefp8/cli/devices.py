@@ -13,7 +13,9 @@ def choose_device(name: str | None) -> torch.device:
     usual = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name if name and name != "auto" else usual)
-        return torch.empty(0, device=device).device
+        # A copy back, because the meta device holds no values and would fail only after loading.
+        (probe := torch.empty(1, device=device)).cpu()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(f"--device {name} cannot be used here: {reason}") from None

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 
 from moefp8.cli import answering
-from moefp8.cli.conversation import channels, limits
+from moefp8.cli.conversation import channels, limits, sampling
 from moefp8.cli.conversation.memory import reset_rope
 from moefp8.cli.conversation.relay import Relay
 from moefp8.cli.conversation.template import Template, has_template
@@ -100,8 +100,7 @@ class _Relayed:
         asked = vars(options["generation_config"]) if "generation_config" in options else options
         stops = limits.strings_of("the request", asked.get("stop_strings"))
         asked["stop_strings"] = None
-        if asked.get("temperature") == 0:  # the checkpoint's, if the request has none
-            asked["do_sample"] = False
+        sampling.settle(asked)  # the checkpoint's settings, where the request has none
         ends = self._ends._replace(strings=self._ends.strings + stops)
         reset_rope(self._model, options["input_ids"])
         return Relay(tokenizer, ends, streamer).generate(self._model, **options)

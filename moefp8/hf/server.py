@@ -9,15 +9,17 @@ import itertools
 from typing import Any, Protocol
 from unittest import mock
 
-from fastapi import HTTPException
+from fastapi import FastAPI, HTTPException
+from fastapi.responses import JSONResponse
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.cli.serve import Serve
-from transformers.cli.serving import model_manager, utils
+from transformers.cli.serving import model_manager, server, utils
 from transformers.cli.serving.utils import BaseHandler
 
 # Newer versions run the model in a process of its own, and have a class for loading.
 _OWN: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
 _TEXT = ("text", "input_text", "output_text")
+_build_server = server.build_server
 _read_messages = BaseHandler.get_processor_inputs_from_messages
 
 
@@ -43,6 +45,7 @@ def serve(served: Served, host: str, port: int) -> None:
         mock.patch.object(model_manager, _OWN.__name__, _Loader),
         mock.patch.object(_Loader, "served", served, create=True),
         mock.patch.object(BaseHandler, _read_messages.__name__, staticmethod(_text_alone)),
+        mock.patch.object(server, _build_server.__name__, _saying_why),
         _within_context() if hasattr(model_manager, "EngineClient") else _joining_text(),
     ):
         Serve(served.name, host=host, port=port, log_level="warning")
@@ -67,6 +70,15 @@ class _Loader(_OWN):
 
     def _load_model(self, name: str, **options: Any) -> Any:
         return self.served.model()
+
+
+def _saying_why(*args: Any, **options: Any) -> FastAPI:
+    """An older server answers a refusal with a bare 500."""
+    app = _build_server(*args, **options)
+    app.add_exception_handler(
+        ValueError, lambda _, error: JSONResponse({"detail": str(error)}, 400)
+    )
+    return app
 
 
 def _within_context() -> Any:

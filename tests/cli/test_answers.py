@@ -30,8 +30,9 @@ def test_each_sampling_option_turns_sampling_on_and_the_seed_fixes_it(option, ru
     assert out == answer(folder, "w5 w6", do_sample=True, **option) != answer(folder, "w5 w6")
 
 
-def test_a_temperature_of_zero_is_greedy_and_the_first_token_is_timed_apart(run, folder):
-    _, out, err = run("generate", "w5 w6", "--temperature", 0, "--top-k", 9)
+@pytest.mark.parametrize("zero", [0, 1e-50])
+def test_a_temperature_of_zero_is_greedy_and_the_first_token_is_timed_apart(zero, run, folder):
+    _, out, err = run("generate", "w5 w6", "--temperature", zero, "--top-k", 9)
     assert out.strip() == answer(folder, "w5 w6")
     assert re.search(r"first token after [\d.]+ s, then [\d.]+ tokens/s \(4 tokens\)", err)
     assert "tokens/s" not in run("generate", "w5", "--max-new-tokens", 1)[2]

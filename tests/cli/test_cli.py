@@ -75,6 +75,7 @@ def test_convert_then_generate(model, tmp_path, capsys):
         (["generate", "{model}/config.json", "Hi"], "name the model's folder"),
         (["generate", "{model}", "", "--raw"], "prompt is empty"),
         (["generate", "{model}", "Hi", "--device", "gpu"], "--device gpu"),
+        (["generate", "{model}", "Hi", "--device", "meta"], "--device meta"),
         (["convert", "{model}", "{model}"], "overwrite the source"),
         (["check", "--accuracy"], "--accuracy needs MODEL"),
         (["check", "--revision", "main"], "--revision needs MODEL"),

@@ -221,6 +221,22 @@ def test_bad_requests_are_refused_and_leave_it_serving(tiny):
     assert ask(tiny) == answer(tiny[0], PROMPT)
 
 
+@pytest.mark.slow
+def test_no_setting_makes_probabilities_that_are_not_finite(tiny):
+    for options, message in [
+        ({"temperature": -1}, "temperature must be"),
+        ({"temperature": 1e300}, "temperature must be"),
+        ({"frequency_penalty": 1e300}, "frequency_penalty"),
+        ({"logit_bias": {"52": 1e300}}, "logit_bias must be"),
+        ({"logit_bias": {"52": "high"}}, "logit_bias must be"),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refusal:
+            ask(tiny, **{"temperature": 1} | options)
+        assert message in refusal.value.body["detail"]
+    assert ask(tiny, temperature=1e-50) == ask(tiny, logit_bias={}) == answer(tiny[0], PROMPT)
+    assert ask(tiny, logit_bias={"52": 100}).split() == ["w52"] * 4
+
+
 @pytest.fixture(scope="module")
 def particular(tmp_path_factory):
     """Its checkpoint says much about conversations, in the less usual places."""
