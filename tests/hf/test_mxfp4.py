@@ -150,9 +150,12 @@ def test_prediction_layers_outlast_saves_in_place_in_any_layout(change, folders,
     if change == "layer pruned":
         del model.model.layers[1], model.config.layer_types[1], model.config.mlp_layer_types[1]
         model.config.num_hidden_layers = 1
+    # A pruned model is written as compressed-tensors, and its prediction layer stays as it came.
+    due = ["which the new quantization_config does not describe"] * (change == "layer pruned")
     for _ in range(2):
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings(action="always", record=True) as caught:
             model.save_pretrained(folder)
+        assert [str(warning.message).rpartition(", ")[2] for warning in caught] == due
         saved = read_tensors(folder)
         assert expected and all(same_bits(saved[name], t) for name, t in expected.items())
     assert_same_model(moefp8.from_pretrained(folder), model)
