@@ -28,6 +28,8 @@ VLLM_DIR := $(firstword $(VLLM_DIRS))
 INTERPRETED := $(patsubst %,tests/kernels/test_%.py,sanitizer interpreter)
 
 ARCH ?= sm_90a
+# ARCH=sm_80@sm_90 is an A100's code, assembled for Hopper.
+GUEST := $(if $(findstring @,$(ARCH)),MOEFP8_PTX=$(firstword $(subst @, ,$(ARCH))) )
 BUNDLE := dist/moefp8-$(ARCH).tar.gz
 
 .PHONY: demo lint test test-all test-slow test-interpreted test-oldest-transformers test-oldest-dsl
@@ -64,7 +66,7 @@ ifeq ($(ARCH),sm_90a)
 endif
 	git ls-files -z --cached --others --exclude-standard | tar -czf $(BUNDLE) --owner=0 --group=0 \
 		--ignore-failed-read --transform='s,^,moefp8/,' --null -T - -C build kernel-cache
-	@echo "Unpack $(BUNDLE), and in moefp8/ run: MOEFP8_CACHE_DIR=kernel-cache python -m pytest -m gpu"
+	@echo "Unpack $(BUNDLE), and in moefp8/ run: $(GUEST)MOEFP8_CACHE_DIR=kernel-cache python -m pytest -m gpu"
 
 gpu-bundle-oldest-dsl: export PYTHONPATH := $(abspath $(OLDEST_DSL_DIR))
 gpu-bundle-oldest-dsl: $(OLDEST_DSL_DIR)/.ready
@@ -72,7 +74,7 @@ gpu-bundle-oldest-dsl: $(OLDEST_DSL_DIR)/.ready
 
 has-gpu: $(READY)
 	@$(BIN)/python -c "import sys, torch, moefp8.kernels as k; \
-	sys.exit(k.why_not(torch.device('cuda', 0)) if torch.cuda.is_available() else 'no CUDA device')"
+	sys.exit(k.why_not(torch.device('cuda', 0), 'bf16') if torch.cuda.is_available() else 'no CUDA device')"
 
 test-gpu-long: has-gpu
 	MOEFP8_LONG_TESTS=1 $(BIN)/pytest tests/kernels/test_stress.py
@@ -106,7 +108,7 @@ test-oldest-dsl: $(OLDEST_DSL_DIR)/.ready
 	$(BIN)/python -c "import cutlass; assert cutlass.__version__ == '$(OLDEST_DSL)'"
 	$(PYTEST) tests/kernels/runtime tests/kernels/device/test_compile.py \
 		tests/kernels/device/test_blackwell_compile.py::test_an_unbounded_wait_is_noticed \
-		-k 'not test_the_portable_kernel_compiles_cleanly and not eight_processes'
+		-k 'not test_the_portable_kernel_compiles_cleanly and not own_ptx and not eight_processes'
 
 # vLLM pins its own torch and takes gigabytes, so each has its own environment, and no place in CI.
 test-vllm: $(VLLM_DIRS:%=%/.ready)

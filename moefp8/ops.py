@@ -200,13 +200,15 @@ def project(x: Tensor, linears: Sequence[Linear], fused: Fused = _NOTHING) -> li
 
 
 def _run_project(x: Tensor, linears: Sequence[Linear], fused: Fused) -> list[Tensor]:
-    if kernels.run_on(x.device) and (results := kernels.project(x, linears, fused)):
+    if kernels.run_on(x.device, "bf16") and (results := kernels.project(x, linears, fused)):
         return results
     return [t.contiguous() for t in reference.project(x, linears, fused)]
 
 
 def _run_route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
-    return (kernels.route if kernels.run_on(logits.device) else reference.route)(logits, bias, rule)
+    return (kernels.route if kernels.run_on(logits.device, "bf16") else reference.route)(
+        logits, bias, rule
+    )
 
 
 def _run_experts(
@@ -214,7 +216,7 @@ def _run_experts(
 ) -> Tensor:
     if layer.offloaded:
         y = offload.experts(x, ids, gates, layer, _run_experts)
-    elif kernels.run_layer_on(x.device, layer.precision):
+    elif kernels.run_on(x.device, layer.precision):
         return kernels.experts(x, ids, gates, layer, out=out)
     else:
         y = (quick.experts if quick.suits(x, layer) else reference.experts)(x, ids, gates, layer)
@@ -229,7 +231,7 @@ def _run_routed_experts(
     layer: Experts,
     added: Tensor | None,
 ) -> Tensor:
-    if kernels.run_layer_on(x.device, layer.precision) and not layer.offloaded:
+    if kernels.run_on(x.device, layer.precision) and not layer.offloaded:
         return kernels.routed_experts(x, logits, bias, rule, layer, added)
     y = _run_experts(x, *_run_route(logits, bias, rule), layer)
     return y if added is None else y.add_(added)

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from moefp8 import kernels
-from moefp8.cli.devices import choose_device, describe_path
+from moefp8.cli.devices import choose_device, describe_path, describe_precisions
 from moefp8.core.formats import format_named
 from moefp8.diagnostics.gemm_report import report
 from moefp8.diagnostics.selftest import self_test
@@ -36,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
     print(f"Device: {device}, with torch {torch.__version__}")
     print(f"Path:   {describe_path(device)}")
     print(f"Cache:  {kernels.cache_dir()}", flush=True)
+    if not (args.precision or kernels.why_not(device, "bf16")):
+        print("Precision, unless asked:", *describe_precisions(device), sep="\n  ", flush=True)
     torch.manual_seed(0)
 
     # The checks of a model import transformers, which takes seconds.

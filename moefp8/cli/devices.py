@@ -3,6 +3,7 @@
 import torch
 
 from moefp8 import kernels
+from moefp8.core.formats import BLOCK_FP8, MXFP4
 from moefp8.kernels.runtime import support
 
 LOOP_NAMES = {"hopper": "Hopper", "portable": "portable", "blackwell": "Blackwell"}
@@ -28,8 +29,17 @@ def choose_device_map(name: str | None) -> str | torch.device:
 
 
 def describe_path(device: torch.device) -> str:
-    if reason := kernels.why_not(device):
+    if reason := kernels.why_not(device, "bf16"):
         # On a CPU it decodes faster than BF16 does.
         return f"PyTorch{'' if device.type == 'cpu' else ', which is slow'}, because {reason}"
     loop = LOOP_NAMES[support.path(device).loop]
     return f"{loop} kernels on {torch.cuda.get_device_name(device)}"
+
+
+def describe_precisions(device: torch.device) -> list[str]:
+    """On a device that runs the kernels: what each format gets unless asked, and why."""
+    lines = []
+    for own in (BLOCK_FP8, MXFP4):
+        reason = support.path(device).why_bf16(own.family)
+        lines.append(f"{own.title} experts: " + (f"bf16, because {reason}" if reason else "fp8"))
+    return [*lines, "INT4 and NVFP4 experts: bf16, which keeps their weights' values"]

@@ -16,6 +16,7 @@ from moefp8.kernels.runtime import support
 
 def run(args: argparse.Namespace) -> int:
     loop = support.loop_for(args.arch)
+    path = support.Path(args.arch, loop)
     source = Source(args.model, {"revision": args.revision})
     config = source.config()[0]
     dtype = getattr(torch, args.dtype) if args.dtype else config.dtype
@@ -29,11 +30,12 @@ def run(args: argparse.Namespace) -> int:
             formats.append(BLOCK_FP8)
         for own in formats:
             layer = form.build(model.get_submodule(name), own, precision=args.precision)
+            layer.precision = args.precision or path.usual_precision(own, layer.fused)
             for needed in (kernels.layer_specs, kernels.parallel_specs, kernels.served_specs):
                 specs += needed(layer.as_record(), dtype, loop)
     if expected.fp8:  # attention and dense layers may be FP8 too
         specs += kernels.linear_specs(dtype, loop)
-    specs = list(dict.fromkeys(specs))
+    specs = [spec for spec in dict.fromkeys(specs) if support.has_kernel(spec, args.arch)]
 
     with tqdm(desc="Compiling", total=len(specs), unit="kernel") as bar:
         kernels.precompile(specs, args.arch, lambda done, total: bar.update(done - bar.n))

@@ -10,7 +10,7 @@ from moefp8.kernels.projection import empty_projections, project
 from moefp8.kernels.rowwise import quantize, route
 from moefp8.kernels.runtime.cache import cache_dir, precompile
 from moefp8.kernels.runtime.memory import addressable, addressable_weight, empty_quantized
-from moefp8.kernels.runtime.support import expands, run_layer_on, run_on, why_not
+from moefp8.kernels.runtime.support import expands, path, run_on, why_not
 from moefp8.kernels.summing import weighted_sum
 from moefp8.kernels.tuning.catalogue import (
     all_specs,
@@ -44,6 +44,7 @@ __all__ = [
     "masked_gemm",
     "masked_specs",
     "parallel_specs",
+    "path",
     "precompile",
     "preload",
     "project",
@@ -52,7 +53,6 @@ __all__ = [
     "route",
     "routed_experts",
     "router_specs",
-    "run_layer_on",
     "run_on",
     "served_specs",
     "weighted_sum",

@@ -23,7 +23,7 @@ _FUNCTIONS = {
 
 
 class Extras(NamedTuple):
-    curve: Curve = Curve()
+    curve: Curve = Curve(arguments.SILU, 0.5)  # plain SwiGLU, for a kernel that takes any curve
     gate_up_bias: Vectors = Vectors()
     down_bias: Vectors = Vectors()
     norm: Vectors = Vectors()

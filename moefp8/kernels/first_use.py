@@ -34,8 +34,9 @@ def check(spec: GemmSpec, device: torch.device) -> None:
 
 def preload(specs: Iterable[Spec], device: torch.device) -> None:
     """Do now all that these kernels' first use would: compile, load and check."""
-    for spec in specs:
-        cache.load(spec, support.path(device).arch)
+    arch = support.path(device).arch
+    for spec in (spec for spec in specs if support.has_kernel(spec, arch)):
+        cache.load(spec, arch)
         if isinstance(spec, GemmSpec):
             check(spec, device)
 

@@ -54,11 +54,11 @@ def _plan(
 ) -> tuple[Plan, str]:
     """And the architecture."""
     arch, loop = support.path(device)
-    if form.expands and not support.expands(device):
+    if form.expands and form.operand == "fp8" and not support.expands(device):
         raise RuntimeError(
-            f"the {loop} main loop has no kernel for {form.weights}, and these weights were put on "
-            f"{device} without being converted to FP8: move the module with .to(), or call its "
-            "settle()"
+            f"the {loop} main loop has no FP8 kernel for {form.weights}, and these weights were "
+            f"put on {device} without being converted to FP8: move the module with .to(), or call "
+            "its settle()"
         )
     dtype = launch.FLOAT_NAMES[x_type]
     choices = (

@@ -22,13 +22,17 @@ def names_of(own: Format) -> tuple[str, ...]:
 def laid_out(weight: Weight) -> Weight:
     """As the kernels read it, if they run where it is."""
     device = weight.data.device
-    runs = device.type == "cuda" and not kernels.why_not(device)
+    runs = device.type == "cuda" and not kernels.why_not(device, "bf16")
     return kernels.addressable_weight(weight) if runs else weight
 
 
-def has_fp8(device: torch.device) -> bool:
-    """The meta device stands for a Hopper GPU."""
-    return device.type == "meta" or not kernels.why_not(device)
+def usual_precision(own: Format, fused: bool, device: torch.device) -> str:
+    """What `precision=None` stands for. The meta device stands for a Hopper GPU."""
+    if device.type == "meta":
+        return own.precision
+    if kernels.why_not(device, "bf16"):
+        return "bf16"
+    return kernels.path(device).usual_precision(own, fused)
 
 
 def why_widened(own: Format, precision: str, fused: bool, device: torch.device) -> str | None:
@@ -38,7 +42,7 @@ def why_widened(own: Format, precision: str, fused: bool, device: torch.device) 
     if not fused:
         return "its activation is no moefp8.Activation"
     if device.type == "cuda" and not kernels.why_not(device) and not kernels.expands(device):
-        return f"only Hopper's main loop has a kernel for {own.title}"
+        return f"only Hopper's main loop has an FP8 kernel for {own.title}"
     return None
 
 
@@ -119,7 +123,7 @@ class HeldExperts(FP8Module):
         return self.precision or self._usual_on(device)
 
     def _usual_on(self, device: torch.device) -> str:
-        return self.format.precision if has_fp8(device) else "bf16"
+        return usual_precision(self.format, self.fused, device)
 
     def settle(self) -> None:
         """Check the scales' values and lay the weights out. For code that assigns parameters."""

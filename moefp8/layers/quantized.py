@@ -32,7 +32,7 @@ class QuantizedExperts(HeldExperts):
 
     With `precision="fp8"`, activations are quantised and FP8 tensor cores multiply. With "bf16"
     they are not, and weights are used to BF16's own rounding. None is the format's own
-    `precision` on a GPU that has FP8, and otherwise "bf16".
+    `precision` on a GPU whose FP8 tensor cores can read it, and otherwise "bf16".
 
     `activation` replaces `silu(gate) * up`. An `Activation` is fused, and if it has no gate,
     gate_up holds the up rows alone. Any other function of float32 (gate, up) rows [N, I] runs

@@ -113,7 +113,7 @@ def _summed(
 ) -> Tensor:
     """As the resident layer sums its rows [T, top_k, H]."""
     known = (ids >= 0) & (ids < count)
-    if is_fusable(layer.activation) and kernels.run_layer_on(rows.device, layer.precision):
+    if is_fusable(layer.activation) and kernels.run_on(rows.device, layer.precision):
         return kernels.weighted_sum(rows, ids, gates, known, layer, dtype)
     rows = reference.finished(layer, rows.bfloat16(), torch.where(known, ids, 0))
     return reference.weighted_sum(rows, gates, known).to(dtype)

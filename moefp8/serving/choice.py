@@ -63,7 +63,7 @@ def _fp8(config: Any, stock: Any, select: compat.Select, precision: str | None) 
         raise Declined(f"FP8 weights need scales for blocks of 128 x 128, got {block or 'none'}")
     if alternates(config.activation):
         raise Declined("its gate and up rows alternate, and so share their FP8 scales")
-    precision = precision or BLOCK_FP8.precision
+    precision = precision or limits.usual_precision(config, BLOCK_FP8)
     limits.check(config, BLOCK_FP8, precision)
     if not stock.uses_meta_device:  # quantising on load pads each shard afterwards
         limits.pad_shard(config, SCALE_BLOCK, SCALE_BLOCK, config.has_bias)
@@ -73,7 +73,8 @@ def _fp8(config: Any, stock: Any, select: compat.Select, precision: str | None) 
 
 def _four_bits(config: Any, stock: Any, spelling: spellings.Spelling, precision: str | None) -> Any:
     own = spelling.format
-    precision, multiple = precision or own.precision, max(spelling.multiple, own.group)
+    precision = precision or limits.usual_precision(config, own)
+    multiple = max(spelling.multiple, own.group)
     limits.check(config, own, precision)
     if alternates(config.activation) and not spelling.alternates:
         raise Declined("it is not known whether this checkpoint's gate and up rows alternate")

@@ -67,7 +67,7 @@ class Moefp8Experts(compat.ModularExperts):
         """Check the weights and load every kernel, before any request or graph needs one."""
         experts = self._record(layer.w13_weight, layer.w2_weight, self.moe_config.activation)
         device = experts.down.data.device
-        if kernels.run_on(device):
+        if kernels.run_on(device, experts.precision):
             kernels.preload(self._specs(experts, support.path(device).loop), device)
 
     def _specs(self, experts: Experts, loop: Loop) -> list[Spec]:

@@ -29,13 +29,20 @@ def expands(own: Format, precision: str) -> bool:
     return (own, precision) != (BLOCK_FP8, "fp8")
 
 
+def usual_precision(config: FusedMoEConfig, own: Format) -> str:
+    device = torch.device(config.device)
+    if kernels.why_not(device, "bf16"):  # the CPU platform, or a GPU that `check` declines
+        return own.precision
+    return kernels.path(device).usual_precision(own)
+
+
 def check(config: FusedMoEConfig, own: Format, precision: str) -> None:
     device = torch.device(config.device)
     # On vLLM's CPU platform the PyTorch twins run. On a GPU they would be slower than its own code.
     if device.type != "cpu":
-        if reason := kernels.why_not(device):
+        if reason := kernels.why_not(device, precision):
             raise Declined(reason)
-        if expands(own, precision) and not kernels.expands(device):
+        if own != BLOCK_FP8 and precision == "fp8" and not kernels.expands(device):
             raise Declined(f"{own.title} weights at precision {precision} need Hopper's main loop")
     if config.num_local_experts > MAX_EXPERTS:
         raise Declined(

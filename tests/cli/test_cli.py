@@ -200,6 +200,25 @@ def test_precompile_builds_the_loop_that_will_run(arch, switch, loops, model, mo
         assert code == 0 and {spec.loop for spec in asked[arch] if hasattr(spec, "loop")} == loops
 
 
+@pytest.mark.parametrize(
+    ("arch", "options", "operands"),
+    [
+        ("sm_80", [], {"bf16"}),
+        ("sm_100a", [], {"bf16"}),
+        ("sm_89", [], {"fp8"}),
+        ("sm_89", ["--format", "mxfp4"], {"bf16"}),
+        ("sm_89", ["--format", "mxfp4", "--precision", "fp8"], {"fp8"}),
+    ],
+)
+def test_precompile_builds_the_cards_own_precision(
+    arch, options, operands, model, monkeypatch, capsys
+):
+    asked = []
+    monkeypatch.setattr(kernels, "precompile", lambda specs, *rest: asked.extend(specs))
+    assert run(capsys, "precompile", model, "--arch", arch, *options)[0] == 0
+    assert {spec.operand for spec in asked if hasattr(spec, "loop")} == operands
+
+
 @pytest.mark.slow
 def test_python_dash_m_runs_the_command_and_returns_its_status():
     command = [sys.executable, "-m", "moefp8", "check", "--tokens", "1"]

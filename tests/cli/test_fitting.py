@@ -28,7 +28,7 @@ def gpus(monkeypatch, sizes):
         free = (share * sizes[0] + sizes[1]) / fitting.placement.WEIGHTS_SHARE
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 80 << 30))
-        monkeypatch.setattr(moefp8.kernels, "why_not", lambda device: "it is a mock")
+        monkeypatch.setattr(moefp8.kernels, "why_not", lambda *args: "it is a mock")
 
     return with_room_for
 

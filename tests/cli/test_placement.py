@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 from foreign_formats import edit_config
+from helpers import pretend_card
 from tiny_models import saved_model, tiny_config
 from tiny_tokenizer import save_tokenizer
 
 import moefp8
-from moefp8 import kernels
 from moefp8.cli import answering, devices, main, placement
 from moefp8.hf.random_weights import random_model
 from moefp8.hf.source import Source
@@ -63,16 +63,15 @@ def test_mxfp4_counts_at_the_size_that_the_gpu_holds(monkeypatch, tmp_path):
     config = tiny_config("gpt_oss", hidden_size=160, intermediate_size=160)
     model = random_model(config, "cpu", mxfp4=True)
     model.save_pretrained(tmp_path)
-    monkeypatch.setattr(kernels, "why_not", lambda device: None)
-    monkeypatch.setattr(kernels, "expands", lambda device: True)
-    assert 1 <= weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.005
+    for loop in ("hopper", "portable"):
+        pretend_card(monkeypatch, loop)
+        assert 1 <= weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.005
 
     with pytest.warns(UserWarning, match="twice the memory"):
         for layer in (m for m in model.modules() if isinstance(m, moefp8.FP4Experts)):
             layer.activation = lambda gate_up: gate_up
             layer.settle()
-    monkeypatch.setattr(kernels, "expands", lambda device: False)
-    assert 1 <= weight_bytes(Source(tmp_path), None, GPU) / held(model) <= 1.04
+    assert 1 <= weight_bytes(Source(tmp_path), None, GPU, None, "fp8") / held(model) <= 1.04
 
 
 @pytest.mark.parametrize(

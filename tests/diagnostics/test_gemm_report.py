@@ -100,7 +100,7 @@ def b200(monkeypatch):
     gpu = SimpleNamespace(name="B200", major=10, minor=0, multi_processor_count=148)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpu.name)
-    monkeypatch.setattr(kernels, "why_not", lambda device: None)
+    monkeypatch.setattr(kernels, "why_not", lambda *args: None)
     monkeypatch.setattr(support, "path", lambda device: support.Path("sm_100a", "portable"))
     monkeypatch.setattr(check, "self_test", lambda device, **options: True)
 

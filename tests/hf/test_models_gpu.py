@@ -1,5 +1,7 @@
 """Real architectures at their true widths, through the kernels."""
 
+import gc
+
 import granite_layer
 import pytest
 import torch
@@ -70,6 +72,26 @@ def test_generates_through_the_kernels(family, monkeypatch):
     assert {tuple(layer.down_proj.shape) for layer in expert_layers(model).values()} == {sizes}
     generate_and_compare(model, monkeypatch)
     model.to("meta")  # frees the GPU's memory without waiting for the garbage collector
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_gpt_oss_20b_generates_on_a_card_of_16_gb():
+    gc.collect()
+    torch.cuda.empty_cache()
+    config = AutoConfig.for_model("gpt_oss", num_hidden_layers=24, num_local_experts=32)
+    cap, tokens = 15e9 + torch.cuda.memory_reserved(), 2048
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.mem_get_info()[1]))
+    try:
+        model = moefp8.optimize(random_model(config, "cuda", mxfp4=True))
+        prompt = torch.randint(3, config.vocab_size, (1, PROMPT), device="cuda")
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        answer = model.generate(prompt, do_sample=False, pad_token_id=0, **lengths)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    print(f"{torch.cuda.max_memory_reserved() / 1e9:.2f} GB")
+    assert answer.shape == (1, PROMPT + tokens)
+    model.to("meta")
 
 
 @pytest.mark.gpu

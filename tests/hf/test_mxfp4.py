@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from foreign_formats import edit_config, read_tensors, rewrite, write_tensors
-from helpers import same_bits
+from helpers import pretend_card, same_bits
 from ranks import run_ranks
 from tiny_models import (
     assert_same_model,
@@ -271,22 +271,27 @@ def test_layers_offloaded_to_disk_give_the_same_result(folders, tmp_path):
 
 
 @pytest.mark.parametrize("device_map", ["auto", "sequential"])
-@pytest.mark.parametrize("expands", [True, False])
-def test_a_device_map_leaves_room_for_widening(monkeypatch, tmp_path, device_map, expands):
+@pytest.mark.parametrize(
+    ("loop", "precision", "fits"),
+    [("hopper", "fp8", True), ("portable", "fp8", False), ("portable", None, True)],
+)
+def test_a_device_map_leaves_room_for_widening(
+    monkeypatch, tmp_path, device_map, loop, precision, fits
+):
     """The CPU stands in for a card that holds the model in 4 bits, and not in 8."""
     write_gpt_oss(tmp_path / "model", num_local_experts=32, num_hidden_layers=4, layer_types=None)
     packed = moefp8.from_pretrained(tmp_path / "model").get_memory_footprint()
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(kernels, "why_not", lambda device: None)
-    monkeypatch.setattr(kernels, "expands", lambda device: expands)
+    pretend_card(monkeypatch, loop)
     model = moefp8.from_pretrained(
         tmp_path / "model",
+        precision=precision,
         device_map=device_map,
         max_memory={"cpu": int(1.5 * packed)},
         offload_folder=tmp_path / "offload",
     )
     placed = [not layer.down_proj.is_meta for layer in expert_layers(model).values()]
-    assert placed[0] and all(placed) == expands
+    assert placed[0] and all(placed) == fits
 
 
 def load_share(folder):
@@ -303,8 +308,6 @@ def test_each_rank_loads_its_share(folders, tmp_path):
 
 @pytest.mark.gpu
 def test_loading_takes_at_most_one_layer_more_than_the_model(tmp_path):
-    if not kernels.expands(torch.device("cuda", 0)):
-        pytest.skip("this main loop holds the weights in FP8")
     size, experts, layers = 736, 16, 4
     write_gpt_oss(
         tmp_path,

@@ -173,8 +173,6 @@ def test_the_compiler_sees_one_operation(own, precision):
 @some_formats
 @both_precisions
 def test_a_graph_replays_with_new_inputs_and_weights(own, precision):
-    if not kernels.run_layer_on(torch.device("cuda", 0), precision):
-        pytest.skip("this main loop has no kernel for it")
     layer, other = (random_layer(own, 6, 384, 256, "cuda", precision=precision) for _ in "ab")
     batch = random_batch(layer, 30)
     graph, y = graphs.capture(lambda: layer(*batch))
@@ -188,7 +186,10 @@ def test_a_graph_replays_with_new_inputs_and_weights(own, precision):
 @some_formats
 def test_the_precision_unasked(device, own):
     layer = random_layer(own, 1, 128, 128, device)
-    assert layer.as_record().precision == (own.precision if device == "cuda" else "bf16")
+    usual = (
+        kernels.path(layer.down_proj.device).usual_precision(own) if device == "cuda" else "bf16"
+    )
+    assert layer.as_record().precision == usual
     assert layer.cpu().as_record().precision == "bf16"
     with pytest.raises(ValueError, match="precision must be 'fp8' or 'bf16', got 'fp16'"):
         random_layer(own, 1, 128, 128, precision="fp16")

@@ -57,7 +57,8 @@ def test_every_value_is_exact_at_every_scale_in_range(device, top, copies):
     scale[0, :, 1] = top - torch.arange(256) % 15
     scale[0, ::2, 0], scale[0, 1::2, 6] = top, top  # the largest comes first, or late
     form = Activation("relu", gated=False)
-    layer = FP4Experts.from_mxfp4(*identity(256), data, scale, activation=form).to(device)
+    layer = FP4Experts.from_mxfp4(*identity(256), data, scale, activation=form, precision="fp8")
+    layer.to(device)
     expected = formulas.mxfp4_values(data, scale)[0].T.float()
     x = torch.eye(256, device=device)
     for rows in x.repeat(copies, 1).split(256 if copies > 1 else 8):
@@ -74,8 +75,6 @@ def test_from_float_is_near_the_float_layer(device):
 
 
 def test_it_holds_four_and_a_quarter_bits_and_gives_back_its_tensors(device):
-    if device == "cuda" and not kernels.expands(torch.device("cuda", 0)):
-        pytest.skip("this main loop holds the weights in FP8")
     given = [t.to(device) for t in weights(2, 288, 96)]
     layer = FP4Experts.from_mxfp4(*given).half()
     held = sum(p.untyped_storage().nbytes() for p in layer.parameters())
@@ -104,7 +103,7 @@ def test_copies_and_state_dicts_keep_every_bit(device, activation):
 def test_a_gpu_without_the_kernel_gets_the_same_values_in_fp8(monkeypatch, name):
     if reason := kernels.why_not(torch.device("cuda", 0)):
         pytest.skip(reason)
-    layer = random_fp4_experts(3, 352, 160, activation=ACTIVATIONS[name])
+    layer = random_fp4_experts(3, 352, 160, activation=ACTIVATIONS[name], precision="fp8")
     saved = layer.state_dict()
     monkeypatch.setattr(kernels, "expands", lambda device: False)
     with pytest.warns(UserWarning, match="twice the memory") as caught:

@@ -22,6 +22,8 @@ from helpers import (
 from moefp8 import FP8Linear, FP8MoE, Router, gemm, grouped_gemm, masked_gemm
 from moefp8.core import graphs
 
+IN_FP8 = {"precision": "fp8"}  # which alone has kernels around any function
+
 
 def overwrite(targets, sources):
     for target, source in zip(targets, sources, strict=True):
@@ -90,7 +92,7 @@ def test_one_module_on_two_streams(tokens):
 @pytest.mark.parametrize("tokens, hidden, inter", [(2, 256, 256), (300, 200, 136)])
 def test_a_graph_replays_with_new_inputs_and_weights(tokens, hidden, inter, unfused):
     def make():
-        options = unfused_options(6, hidden, inter, "cuda") if unfused else {}
+        options = unfused_options(6, hidden, inter, "cuda") | IN_FP8 if unfused else {}
         return random_experts(6, hidden, inter, "cuda", **options)
 
     layer = make()
@@ -126,7 +128,7 @@ def test_a_graph_replays_with_new_ends_and_counts():
 @pytest.mark.parametrize("unfused", [False, True])
 @pytest.mark.parametrize("tokens", [1, 700])
 def test_the_host_never_waits_for_the_gpu(tokens, unfused):
-    options = unfused_options(8, 200, 136, "cuda") if unfused else {}
+    options = unfused_options(8, 200, 136, "cuda") | IN_FP8 if unfused else {}
     weight = torch.randn(200, 200, device="cuda").bfloat16()
     moe = FP8MoE(
         Router(weight[:8], 2, scoring="sigmoid", bias=weight[0, :8], groups=4, top_groups=2),

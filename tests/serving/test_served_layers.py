@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers import pretend_card
 from transformers import Qwen3Config
 
 pytest.importorskip("vllm", reason="vLLM is not installed: see `make test-vllm`")
@@ -19,8 +20,7 @@ from vllm_files import FLOATS, KINDS, compressed, save
 from vllm_layers import DEVICE, block_fp8, build, parallel, random_weights, record_of
 from vllm_models import as_rank, configure, expert_layers, load_layer
 
-from moefp8 import kernels
-from moefp8.core.formats import BLOCK_FP8, NVFP4
+from moefp8.core.formats import BLOCK_FP8, MXFP4, NVFP4
 from moefp8.serving import choice, limits, methods
 
 
@@ -117,17 +117,19 @@ def test_what_we_cannot_compute_is_left_with_the_reason(options, reason):
         build(weights, **options)
 
 
-def test_lora_and_gpus_with_no_kernel_for_a_format_go_to_vllm():
+def test_lora_and_gpus_with_no_kernel_for_a_format_go_to_vllm(monkeypatch):
     config = build(random_weights()).moe_config
     config.device = "cuda"
-    with mock.patch.multiple(kernels, why_not=lambda gpu: None, expands=lambda gpu: False):
+    pretend_card(monkeypatch, "portable")
+    for own, usual in ((BLOCK_FP8, "fp8"), (MXFP4, "bf16"), (NVFP4, "bf16")):
+        assert limits.usual_precision(config, own) == usual
+        limits.check(config, own, usual)
+        limits.check(config, own, "bf16")
+    with pytest.raises(limits.Declined, match="need Hopper's main loop"):
+        limits.check(config, NVFP4, "fp8")
+    config.is_lora_enabled = True
+    with pytest.raises(limits.Declined, match="LoRA"):
         limits.check(config, BLOCK_FP8, "fp8")
-        for own, precision in ((BLOCK_FP8, "bf16"), (NVFP4, "fp8")):
-            with pytest.raises(limits.Declined, match="need Hopper's main loop"):
-                limits.check(config, own, precision)
-        config.is_lora_enabled = True
-        with pytest.raises(limits.Declined, match="LoRA"):
-            limits.check(config, BLOCK_FP8, "fp8")
 
 
 def test_a_sharded_state_of_four_bits_is_left(tmp_path):

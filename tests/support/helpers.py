@@ -7,9 +7,18 @@ import warnings
 
 import torch
 
-from moefp8 import Activation, FP4Experts, FP8Experts, FP8Tensor, MXFP4Tensor, QuantizedExperts
+from moefp8 import (
+    Activation,
+    FP4Experts,
+    FP8Experts,
+    FP8Tensor,
+    MXFP4Tensor,
+    QuantizedExperts,
+    kernels,
+)
 from moefp8.core.constants import FP8_MAX, blocks
 from moefp8.core.experts import parts_of
+from moefp8.kernels.runtime import support
 
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -262,3 +271,10 @@ def no_synchronisation():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def pretend_card(monkeypatch, loop):
+    """Where weights are placed, every device is a Hopper GPU on this main loop."""
+    monkeypatch.setattr(kernels, "why_not", lambda *args: None)
+    monkeypatch.setattr(kernels, "path", lambda device: support.Path(support.ARCH, loop))
+    monkeypatch.setattr(kernels, "expands", lambda device: loop == "hopper")

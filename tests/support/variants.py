@@ -23,11 +23,11 @@ LAYER_PATHS = {
 }
 
 
-def _loop_under_test():
+def _path_under_test():
     gpu = torch.device("cuda", 0)
-    if torch.cuda.is_available() and not kernels.why_not(gpu):
-        return support.path(gpu).loop
-    return "hopper"
+    if torch.cuda.is_available() and not kernels.why_not(gpu, "bf16"):
+        return support.path(gpu)
+    return support.ARCH, "hopper"
 
 
 def everything(loop):
@@ -46,8 +46,8 @@ def everything(loop):
     return list(dict.fromkeys(kernels.all_specs(loop) + shared))
 
 
-LOOP = _loop_under_test()
-GEMMS = [spec for spec in everything(LOOP) if isinstance(spec, GemmSpec)]
+ARCH, LOOP = _path_under_test()
+GEMMS = [s for s in everything(LOOP) if isinstance(s, GemmSpec) and support.has_kernel(s, ARCH)]
 PLAIN = [s for s in GEMMS if not (s.gather or s.activates or s.expands or s.banded)]
 BANDED = [spec for spec in GEMMS if spec.banded]
 DOWN = [spec for spec in GEMMS if spec.epilogue == BF16]
@@ -86,6 +86,6 @@ def precompile(specs, arch):
 
 if __name__ == "__main__":
     arch = sys.argv[1] if sys.argv[1:] else support.ARCH
-    specs = everything(support.loop_for(arch))
+    specs = [s for s in everything(support.loop_for(arch)) if support.has_kernel(s, arch)]
     precompile(specs, arch)
     print(f"{len(specs)} kernels are in {kernels.cache_dir()}")

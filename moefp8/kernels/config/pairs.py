@@ -17,6 +17,8 @@ def column(spec: GemmSpec, warp: Any, i: Any, p: int) -> Any:
     """The even column of the tile's result, to which the pair of pass p belongs."""
     if not spec.activates:
         return (8 * warp + i) * 2 * spec.passes + 2 * p
+    if spec.shares_gates:
+        return (4 * warp + i % 4) * 2
     if spec.tile_m < MMA_ROWS:
         return (8 * warp + i) * 2
     # Once they are dealt, a warp's columns fill a sector. That costs the scales' loads conflicts
@@ -24,7 +26,12 @@ def column(spec: GemmSpec, warp: Any, i: Any, p: int) -> Any:
     return i // 2 * 32 + warp // 2 * 8 + i % 2 * 4 + warp % 2 * 2
 
 
+def half(spec: GemmSpec, i: Any, p: int) -> Any:
+    """0 for a pair of gate rows, and 1 for their up rows: in the next pass, or 16 lanes on."""
+    return i // 4 if spec.shares_gates else p * spec.gated
+
+
 def row(spec: GemmSpec, warp: Any, i: Any, p: int) -> Any:
-    """That pair's even row in a stage. Of gated weights, pass 0 is the gate and pass 1 is up."""
+    """That pair's even row in a stage."""
     own = column(spec, warp, i, p)
-    return own + own // MMA_ROWS * MMA_ROWS + p * MMA_ROWS if spec.gated else own
+    return own + own // MMA_ROWS * MMA_ROWS + half(spec, i, p) * MMA_ROWS if spec.gated else own

@@ -18,7 +18,7 @@ class Arrivals(NamedTuple):
 
 
 def weight_scale_lanes(spec: GemmSpec) -> int:
-    """Planes come by TMA."""
+    """Planes come with the codes."""
     return 0 if spec.staging.planes else 2 * spec.depth
 
 

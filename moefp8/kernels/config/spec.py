@@ -22,7 +22,7 @@ MMA_ROWS = 64  # the side of a WGMMA that has a fixed size
 BOX_ROWS = 128  # of weights, that one TMA load brings
 WIDE = 128  # the token tile that is not swapped
 SHARED_BYTES = 232_448  # the most that one Hopper block may have
-PORTABLE_SHARED_BYTES = 101_376  # and one block on Ada or consumer Blackwell
+PORTABLE_SHARED_BYTES = 101_376  # and one block on any consumer card
 RESERVED = 1024  # bytes of shared memory that each block costs beyond its own
 OVER_HALF = (SHARED_BYTES - RESERVED) // 2 + 128  # two such blocks never share a multiprocessor
 REGISTERS = 504  # for one thread of each of a block's three warpgroups together, in eights
@@ -75,7 +75,8 @@ class GemmSpec:
 
     def __post_init__(self) -> None:
         widths = (128,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
-        if self.tile_m not in (8, 16, 32, 64, WIDE) or self.columns not in widths:
+        known = self.columns in widths or self.shares_gates
+        if self.tile_m not in (8, 16, 32, 64, WIDE) or not known:
             raise ValueError(f"there is no kernel with the tile of {self}")
         if self.depth > 1 and not self.swapped:
             raise ValueError(f"a wide tile has depth 1, got {self}")
@@ -110,6 +111,11 @@ class GemmSpec:
     def gated(self) -> bool:
         """Whether each column of the result takes a gate row and an up row of the weights."""
         return self.epilogue.activation in ("swiglu", "gated")
+
+    @property
+    def shares_gates(self) -> bool:
+        """Whether a column's gate and up are in different lanes, which halves a gated tile."""
+        return False
 
     @cached_property
     def columns(self) -> int:
@@ -218,7 +224,7 @@ class GemmSpec:
 
 @dataclass(frozen=True)
 class PortableSpec(GemmSpec):
-    """The same GEMM on `cp.async` and `mma.sync`, which every GPU with FP8 has."""
+    """The same GEMM on `cp.async` and `mma.sync`, which every GPU from Ampere on has."""
 
     loop = "portable"
     shared_limit = PORTABLE_SHARED_BYTES
@@ -228,6 +234,25 @@ class PortableSpec(GemmSpec):
         super().__post_init__()
         if not self.swapped or self.share != "none":
             raise ValueError(f"the portable loop has no wide tile and no multicast, got {self}")
+        if self.expands and (self.operand != "bf16" or self.tile_m > self.tallest):
+            raise ValueError(f"the portable loop expands to BF16, for short tiles, got {self}")
+
+    @property
+    def shares_gates(self) -> bool:
+        return self.expands and self.gated and self.tile_n == BOX_ROWS
+
+    @property
+    def run(self) -> int:
+        return min(16, max(8, self.tile_m // 2)) if self.expands else super().run
+
+    @property
+    def widths(self) -> range:
+        least = max(self.run, self.tile_m // 2)
+        return range(least, self.tile_m + 1, self.run) if self.expands else super().widths
+
+    @property
+    def shifts_registers(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ OPERAND_BYTES = {"fp8": 1, "bf16": 2}
 
 
 class Plane(NamedTuple):
-    """A tensor with entries of each row's own. It is column-major, and TMA brings it."""
+    """A tensor with entries of each row's own. It is column-major, so that it comes in boxes."""
 
     size: int  # of an entry, in bytes
     entries: int  # that a row has in one step

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from moefp8.core.constants import ceil_div
 from moefp8.kernels.config.spec import GemmSpec
+from moefp8.kernels.config.staging import STEP
 
 BAND = 16  # row tiles that are finished, across all columns, before the next: they stay in L2
 ALONE, SHARED_WEIGHTS, SHARED_ACTIVATIONS = range(3)
@@ -37,7 +38,12 @@ def least(a: int, b: int) -> int:
 
 def items(spec: GemmSpec, rows: int, n: int) -> int:
     """How many an expert of this many rows has."""
-    return _items(spec, ceil_div(rows, spec.tile_m), ceil_div(n, spec.columns))
+    return _items(spec, ceil_div(rows, spec.tile_m), _width(spec, n))
+
+
+def _width(spec: GemmSpec, n: int) -> int:
+    """In tiles. Activations are padded to whole steps, which half a tile would not write."""
+    return 2 * ceil_div(n, STEP) if spec.shares_gates else ceil_div(n, spec.columns)
 
 
 def _items(spec: GemmSpec, height: int, width: int) -> int:
@@ -48,7 +54,7 @@ def _items(spec: GemmSpec, height: int, width: int) -> int:
 
 def place(spec: GemmSpec, rows: int, n: int, item: int, rank: int) -> Place:
     """The tile that block `rank` of a cluster takes, of an expert's item number `item`."""
-    width = ceil_div(n, spec.columns)
+    width = _width(spec, n)
     band = item // _items(spec, BAND, width)
     within = item - band * _items(spec, BAND, width)
     height = least(BAND, ceil_div(rows, spec.tile_m) - band * BAND)

@@ -70,10 +70,13 @@ def _placeholder(record: type) -> Any:
 
 
 def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = False) -> None:
-    """Write the object file, and on request the PTX and the cubin beside it."""
+    """Write the object file, and on request the PTX and the cubin beside it.
+
+    An `arch` such as "sm_80@sm_90" is the first one's PTX, assembled for the second.
+    """
     launcher, *records = _launcher(spec)
     stream = make_fake_stream(use_tvm_ffi_env_stream=False)
-    options = f"--enable-tvm-ffi --gpu-arch {arch}"
+    options = f"--enable-tvm-ffi --gpu-arch {arch.split('@')[-1]}"
     if not cutlass.__version__.startswith("4.8."):  # which has no other `//` and `%`, nor the flag
         options += " --divmod-semantics=legacy"
     if keep_assembly:
@@ -83,7 +86,7 @@ def build(spec: Spec, arch: str, path: Path, symbol: str, keep_assembly: bool = 
     def entry(records: tuple, stream: Any) -> None:
         launcher(spec, *records, stream)
 
-    ptx.ARCH.set(arch)
+    ptx.ARCH.set(arch.split("@")[0])
     ptx.PATIENCE.set(blackwell_kernel.PATIENCE if isinstance(spec, BlackwellSpec) else None)
     compiled = cute.compile(entry, tuple(map(_placeholder, records)), stream, options=options)
     compiled.export_to_c(str(path), function_name=symbol)

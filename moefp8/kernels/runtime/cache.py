@@ -20,9 +20,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from moefp8.kernels.config.spec import GemmSpec, ProjectSpec, Spec
+from moefp8.kernels.config.spec import GemmSpec, Spec
 from moefp8.kernels.runtime import toolchain
-from moefp8.kernels.runtime.support import ARCH, LOOPS, check_arch
+from moefp8.kernels.runtime.support import ARCH, LOOPS, check_arch, has_kernel
 from moefp8.kernels.runtime.toolchain import Compiler
 
 SYMBOL = "moefp8_launch"
@@ -171,6 +171,8 @@ def _open(library: Path) -> Kernel:
 @functools.cache
 def load(spec: Spec, arch: str = ARCH) -> Kernel:
     """The kernel, which takes a tuple of its argument records and a stream's handle."""
+    if not has_kernel(spec, arch):
+        raise NotImplementedError(f"{arch} lacks the instructions of {spec}")
     found = _find(spec, arch)
     if isinstance(found, Path):
         return _open(found)
@@ -198,13 +200,11 @@ def load(spec: Spec, arch: str = ARCH) -> Kernel:
 def precompile(
     specs: Iterable[Spec], arch: str = ARCH, progress: Callable[[int, int], None] | None = None
 ) -> None:
-    """Put these kernels in the cache. This needs no GPU."""
+    """Put these kernels in the cache, but for any that `arch` lacks. This needs no GPU."""
     check_arch(arch)
     if shutil.which("cc") is None:
         raise RuntimeError("filling the kernel cache needs a linker, and `cc` is not on the PATH")
-    distinct = list(dict.fromkeys(specs))
-    if "hopper" not in LOOPS[arch]:  # `router_specs()` lists it for any GPU
-        distinct = [spec for spec in distinct if not isinstance(spec, ProjectSpec)]
+    distinct = [spec for spec in dict.fromkeys(specs) if has_kernel(spec, arch)]
     for spec in distinct:
         if isinstance(spec, GemmSpec) and spec.loop not in LOOPS[arch]:
             loops = " or ".join(map(repr, LOOPS[arch]))

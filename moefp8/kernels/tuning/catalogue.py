@@ -39,10 +39,10 @@ def _plain_gemms(out: Float, loop: Loop) -> list[Spec]:
 def form_specs(form: Form, inter: int, dtype: torch.dtype, loop: Loop) -> list[Spec]:
     name = FLOAT_NAMES[dtype]
     specs: list[Spec] = [CountSpec(), CombineSpec(name, form.finish)]
-    if form.expands and loop == "hopper":
-        specs += expanding_choice.variants(form, form.epilogue, True)
-        specs += expanding_choice.variants(form, BF16, False)
-    else:  # other loops get the weights in FP8
+    if form.expands and (loop == "hopper" or form.operand == "bf16"):
+        specs += expanding_choice.variants(form, form.epilogue, True, loop)
+        specs += expanding_choice.variants(form, BF16, False, loop)
+    else:  # for FP8 operands, other loops get the weights in FP8
         form = Form(form.epilogue, form.finish)
         specs += heuristics.candidates(form.epilogue, True, loop) + _plain_gemms("bfloat16", loop)
     specs.append(QuantizeSpec(name, "sort", form.operand))

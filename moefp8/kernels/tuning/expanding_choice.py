@@ -3,12 +3,23 @@
 from dataclasses import replace
 
 from moefp8.core.constants import SCALE_BLOCK, ceil_div
-from moefp8.kernels.config.spec import MMA_ROWS, UNGATED, WIDE, Epilogue, GemmSpec
+from moefp8.kernels.config.spec import (
+    GATED,
+    MMA_ROWS,
+    UNGATED,
+    WIDE,
+    Epilogue,
+    GemmSpec,
+    Loop,
+    PortableSpec,
+)
 from moefp8.kernels.tuning.costs import Shape
 from moefp8.kernels.tuning.form import Form
 
 TOKEN_TILES = (8, 16, 32, 64, WIDE)
+PORTABLE_TILES = (16, 32, 64)
 TILE_ROWS = 24  # what a tile costs beyond its weights, in rows of them
+PORTABLE_TILE_ROWS = 160  # there every warp loads the tokens, however narrow the tile
 FEWEST_STAGES = 4
 HOT = 2.2  # deviations from the mean rows: for more, a second tile costs less than taller ones
 
@@ -22,8 +33,22 @@ def spec(form: Form, tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool)
     return own
 
 
-def variants(form: Form, epilogue: Epilogue, gather: bool) -> list[GemmSpec]:
+def _portable(form: Form, epilogue: Epilogue, gather: bool) -> list[GemmSpec]:
+    """To keep them few, SwiGLU has none of its own, and only the shortest is narrow."""
+    tiles = [(m, 128 if epilogue == UNGATED else 256, 1) for m in PORTABLE_TILES]
+    if epilogue != UNGATED:
+        tiles.insert(0, (TOKEN_TILES[0], 128 if epilogue.activation else MMA_ROWS, 2))
+        epilogue = GATED if epilogue.activation else epilogue
+    return [
+        PortableSpec(m, n, "none", epilogue, gather, depth, 12, False, *form[2:])
+        for m, n, depth in tiles
+    ]
+
+
+def variants(form: Form, epilogue: Epilogue, gather: bool, loop: Loop = "hopper") -> list[GemmSpec]:
     """Every Spec that `pick` can return."""
+    if loop != "hopper":
+        return _portable(form, epilogue, gather)
     if epilogue.activation:
         widths = [SCALE_BLOCK if epilogue == UNGATED else 2 * SCALE_BLOCK]
         return [spec(form, m, n, epilogue, gather) for m in TOKEN_TILES for n in widths]
@@ -31,14 +56,20 @@ def variants(form: Form, epilogue: Epilogue, gather: bool) -> list[GemmSpec]:
     return [spec(form, *tile, epilogue, gather) for tile in tiles]
 
 
-def pick(form: Form, shape: Shape, epilogue: Epilogue, gather: bool, sms: int) -> GemmSpec:
+def pick(
+    form: Form, shape: Shape, epilogue: Epilogue, gather: bool, sms: int, loop: Loop = "hopper"
+) -> GemmSpec:
     """A tile that holds even a hot expert, so that weights are expanded once, in full waves."""
     mean = shape.height(0)
     hot = min(shape.most, mean + HOT * mean**0.5)
-    tile_m = next((m for m in TOKEN_TILES if m >= hot), WIDE)
+    specs = variants(form, epilogue, gather, loop)
+    tile_m = next((own.tile_m for own in specs if own.tile_m >= hot), specs[-1].tile_m)
+    # Where the shortest tile is only narrow, the next one stands for its wide form.
+    tallest = tile_m if loop == "hopper" else max(tile_m, PORTABLE_TILES[0])
+    overhead = TILE_ROWS if loop == "hopper" else PORTABLE_TILE_ROWS
 
     def cost(choice: GemmSpec) -> int:
         tiles = shape.active * ceil_div(int(mean), tile_m) * ceil_div(shape.n, choice.columns)
-        return ceil_div(tiles, sms) * (choice.tile_n + TILE_ROWS)
+        return ceil_div(tiles, sms) * (choice.tile_n + overhead)
 
-    return min((v for v in variants(form, epilogue, gather) if v.tile_m == tile_m), key=cost)
+    return min((own for own in specs if tile_m <= own.tile_m <= tallest), key=cost)

@@ -204,8 +204,8 @@ def choose_layer(
     shape = Shape(experts, tokens * top_k, tokens, inter, hidden)
     down = shape._replace(n=hidden, k=inter)
     if form.expands:
-        first = _choose_expanding(form, shape, form.epilogue, sms, True)
-        second = _choose_expanding(form, down, BF16, sms, False)
+        first = _choose_expanding(form, shape, form.epilogue, sms, True, loop)
+        second = _choose_expanding(form, down, BF16, sms, False, loop)
     else:
         first = _choose_routed(shape, form.epilogue, sms, True, loop)
         second = _choose_routed(down, BF16, sms, False, loop)
@@ -228,7 +228,7 @@ def choose_layer(
 
 
 def _choose_expanding(
-    form: Form, shape: Shape, epilogue: Epilogue, sms: int, gather: bool
+    form: Form, shape: Shape, epilogue: Epilogue, sms: int, gather: bool, loop: Loop
 ) -> Choice:
-    spec = expanding_choice.pick(form, shape, epilogue, gather, sms)
+    spec = expanding_choice.pick(form, shape, epilogue, gather, sms, loop)
     return Choice(spec, sms, counted=True, streamed=spec.tile_m < 64 and _streams(spec, shape))

@@ -168,7 +168,7 @@ class Cluster:
 
     def load_weights(self, block, stage, tile, step):
         lanes = protocol.weight_copy_lanes(self.spec)
-        by_tma = int(bool(self.spec.staging.planes))  # the scales are one more box
+        by_tma = int(not lanes)  # the scales are one more box
         if step == 0:
             stage.write("tile", tile)
         if tile is None:

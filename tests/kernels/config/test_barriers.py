@@ -9,6 +9,7 @@ from blackwell_model import ALLOCATED, FINISHED, STARTED, BlackwellCluster
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moefp8.kernels import all_specs
 from moefp8.kernels.config import tiles
 from moefp8.kernels.config.blackwell_spec import BlackwellSpec
 from moefp8.kernels.config.spec import GemmSpec, PortableSpec
@@ -39,6 +40,7 @@ def simulate(model, spec, sizes, n, steps, seed):
         max_stages=st.integers(2, 4),
     )
     | st.builds(PortableSpec, st.just(64), st.sampled_from([128, 256]), gather=st.booleans())
+    | st.sampled_from([spec for spec in all_specs("portable") if getattr(spec, "expands", False)])
     | st.builds(
         GemmSpec,
         st.sampled_from([8, 128]),

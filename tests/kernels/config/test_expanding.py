@@ -6,13 +6,13 @@ import pytest
 from variants import everything, name
 
 from moefp8.core.formats import FORMATS
-from moefp8.kernels.config import pairs
+from moefp8.kernels.config import pairs, tiles
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
 from moefp8.kernels.config.staging import STAGINGS, STEP, dealt
 
 BF16_GEMMS = [
     spec
-    for spec in everything("hopper")
+    for spec in everything("hopper") + everything("portable")
     if isinstance(spec, GemmSpec) and (spec.weights, spec.operand) == ("fp8", "bf16")
 ]
 
@@ -47,7 +47,7 @@ def test_the_pairs_cover_a_tile_once_and_find_their_columns_rows(spec):
         row, column = pairs.row(spec, warp, i, p), pairs.column(spec, warp, i, p)
         if spec.gated:  # a box has 64 gate rows and then their up rows
             box, half = divmod(row // MMA_ROWS, 2)
-            assert (box * MMA_ROWS + row % MMA_ROWS, half) == (column, p)
+            assert (box * MMA_ROWS + row % MMA_ROWS, half) == (column, pairs.half(spec, i, p))
         else:
             assert row == column
 
@@ -57,3 +57,13 @@ def test_a_tall_tiles_warp_fills_whole_sectors_with_its_activations():
         for warp in range(8):
             columns = [pairs.column(spec, warp, i, 0) + h for i in range(8) for h in range(2)]
             assert len({dealt(column, "bf16") // 16 for column in columns}) == 1
+
+
+def test_half_tiles_find_their_up_rows_16_lanes_on_and_write_whole_steps():
+    halved = [spec for spec in BF16_GEMMS if spec.shares_gates]
+    assert halved
+    for spec, warp, i in itertools.product(halved, range(8), range(4)):
+        assert pairs.row(spec, warp, i + 4, 0) == pairs.row(spec, warp, i, 0) + MMA_ROWS
+    for spec, n in itertools.product(halved, (16, 64, 80, 128, 704)):
+        places = [tiles.place(spec, 1, n, item, 0) for item in range(tiles.items(spec, 1, n))]
+        assert [place.column for place in places] == list(range(0, -(-n // STEP) * STEP, MMA_ROWS))

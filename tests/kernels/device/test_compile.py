@@ -7,6 +7,7 @@ import importlib.metadata
 import itertools
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 from variants import everything, name
@@ -22,17 +23,13 @@ from moefp8.kernels.config.spec import (
     PortableSpec,
     StripSpec,
 )
+from moefp8.kernels.config.staging import STAGINGS
+from moefp8.kernels.runtime import support
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
 pytestmark = pytest.mark.slow
-SHARED_LIMITS = {"sm_89": 99 * 1024, "sm_100a": 227 * 1024, "sm_120a": 99 * 1024}
-
-# These put a few words aside once for each tile. Their main loops are held to no spills.
-SPILL_BETWEEN_TILES = {
-    "int4-as-fp8-128x256x1-6-none-swiglu-gather",
-    "int4-as-fp8-128x256x1-6-none-gated-gather",
-    "nvfp4-as-fp8-128x256x1-6-none-bfloat16",
-}
+SHARED_LIMITS = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100a": 227, "sm_120a": 99}  # in KB
+SMALLEST_LIMIT = 1024 * min(SHARED_LIMITS.values())
 
 
 def machine_code(spec, folder, arch="sm_90a"):
@@ -61,9 +58,7 @@ def is_serialised(code):
 @pytest.mark.parametrize("spec", everything("hopper"), ids=name)
 def test_the_kernel_compiles_cleanly(spec, tmp_path):
     code = machine_code(spec, tmp_path)
-    loops = slice(code.find("GMMA"), code.rfind("GMMA"))
-    assert "sm_90a" in code
-    assert not spills(code[loops] if name(spec) in SPILL_BETWEEN_TILES else code)
+    assert "sm_90a" in code and not spills(code)
     if isinstance(spec, GemmSpec):
         assert not is_serialised(code)
         assert "UTMALDG" in code and ("MULTICAST" in code) == (spec.share != "none")
@@ -81,17 +76,37 @@ def hopper_only(folder):
     return set(re.findall(newer + r"|setmaxnreg|fence\.proxy|tcgen05", assembly.read_text()))
 
 
-@pytest.mark.parametrize("arch", SHARED_LIMITS)
-@pytest.mark.parametrize("spec", everything("portable"), ids=name)
+def portable_cases():
+    """Each kernel for each GPU. To save time, one that expands has A100 and one other GPU.
+
+    The others take turns, so that each has every tile and every format.
+    """
+    specs, others = everything("portable"), list(SHARED_LIMITS)[1:]
+    tiles = list(dict.fromkeys(replace(s, weights="fp8") for s in specs if is_expanding(s)))
+    for spec, arch in itertools.product(specs, SHARED_LIMITS):
+        if is_expanding(spec) and arch in others:
+            turn = tiles.index(replace(spec, weights="fp8")) + list(STAGINGS).index(spec.weights)
+            if arch != others[turn % len(others)]:
+                continue
+        if support.has_kernel(spec, arch):
+            yield pytest.param(spec, arch, id=f"{name(spec)}-{arch}")
+
+
+def is_expanding(spec):
+    return isinstance(spec, GemmSpec) and spec.expands
+
+
+@pytest.mark.filterwarnings("ignore:.*This static loop has")
+@pytest.mark.parametrize(("spec", "arch"), list(portable_cases()))
 def test_the_portable_kernel_compiles_cleanly(spec, arch, tmp_path):
     code = machine_code(spec, tmp_path, arch)
     assert arch in code and not spills(code)
-    if arch == "sm_89":
+    if arch.startswith("sm_8"):
         assert not hopper_only(tmp_path)
     if isinstance(spec, GemmSpec):
-        assert ("HMMA" if arch == "sm_100a" else "QMMA") in code
+        assert ("HMMA" if arch == "sm_100a" or spec.expands else "QMMA") in code
         assert "LDGSTS" in code and "UTMALDG" not in code
-        assert spec.stages >= 2 and spec.shared_bytes <= min(SHARED_LIMITS.values())
+        assert spec.stages >= 2 and spec.shared_bytes <= SMALLEST_LIMIT
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100f", "sm_120f"])
@@ -101,12 +116,28 @@ def test_the_largest_portable_tile_compiles_for_the_other_targets(arch, tmp_path
     )
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
+def test_hopper_stands_for_an_older_card_with_that_cards_own_ptx(arch, tmp_path):
+    """Line for line, but for registers' names and repeats: the compiler may merge a comparison."""
+    specs = [spec for spec in everything("portable") if support.has_kernel(spec, arch)]
+    # One of each kind of kernel, operand and epilogue.
+    kinds = {(type(s), getattr(s, "operand", 0), getattr(s, "activates", 0)): s for s in specs}
+    for i, spec in enumerate(kinds.values()):
+        texts = []
+        for target in (arch, f"{arch}@sm_90"):
+            (folder := tmp_path / f"{i}{target}").mkdir()
+            assert target[-5:] in machine_code(spec, folder, target)
+            text = next(folder.glob("*.ptx")).read_text()
+            texts.append(set(re.sub(r"\.target .*|%[a-z]+<?\d+", "", text).splitlines()))
+        assert texts[0] == texts[1], spec
+
+
 def test_routing_and_sorting_fit_the_smallest_shared_memory():
     from moefp8.kernels.device.moe import route, sort
 
     alone, folded = route.WARPS * MAX_EXPERTS, sort.WARPS * layer.ROUTED_EXPERTS
     most = max(sort.SHARED_BYTES, max(alone, folded) * route.WARP_BYTES)
-    assert most <= min(SHARED_LIMITS.values())
+    assert most <= SMALLEST_LIMIT
 
 
 @pytest.mark.parametrize("spec", [CombineSpec("bfloat16"), ActivateSpec("gated")], ids=name)

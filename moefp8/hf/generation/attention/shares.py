@@ -5,6 +5,7 @@ block mask gives each copy its own run of keys, and the results are then weighed
 FlexAttention's own decoding kernel does the same, but only for a batch size that is compiled in.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 _ROWS = 16  # of queries in a tile, which is the least that tensor cores take
+_BLOCKS = ((1, 128), (8, 32), (math.inf, 16))  # for each row, by the most rows that have so many
 _TILE = 8192  # numbers in a block of keys
 
 
@@ -27,14 +29,14 @@ def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
 class Shares:
     """Which blocks of keys each copy of a query reads.
 
-    The number of copies is compiled in, so it follows neither the cache's size nor a batch's.
+    The number of copies is compiled in, so it follows only the three kinds of batch.
     """
 
     def __init__(
         self, rows: int, heads: int, width: int, window: int | None, device: torch.device
     ) -> None:
         self.block = max(16, min(64, _TILE >> (width - 1).bit_length()))
-        copies = max(1, (128 if rows == 1 else 32) // heads)
+        copies = max(1, next(blocks for most, blocks in _BLOCKS if rows <= most) // heads)
         copies = min(copies, -(-window // self.block)) if window else copies
         self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)
         self.firsts, self.counts = (self.lengths.new_zeros(rows, heads, copies) for _ in range(2))

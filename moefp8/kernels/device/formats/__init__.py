@@ -59,13 +59,18 @@ def plane_bytes(spec: Any, b: Any, rows: int) -> Any:
     return rows * STAGINGS[spec.weights].plane_bytes() >> shift(spec, b)
 
 
+def plane_of(b: Any, index: int) -> tuple[Int64, Int64, Int64]:
+    """Its address, and its strides between a row's entries and between experts."""
+    if index:
+        return b.more, b.more_stride, b.more_group_stride
+    return b.scales, b.scale_block_stride, b.scale_group_stride
+
+
 def plane_maps(spec: Any, b: Any, shape: list, box: Any) -> list[Any]:
     """Tensor maps, for weights of [K, N, gate or up, expert]. `box` takes a `Plane`."""
     (k, n, parts, experts), maps = shape, []
     for index, plane in enumerate(STAGINGS[spec.weights].planes):
-        own = b.scales, b.scale_block_stride, b.scale_group_stride
-        if index:
-            own = b.more, b.more_stride, b.more_group_stride
+        own = plane_of(b, index)
         entries = k // (STEP // plane.entries) >> shift(spec, b)
         strides = [Int64(n) * plane.size if parts > 1 else own[1], *own[1:]]
         extents = [n, parts, entries, experts]

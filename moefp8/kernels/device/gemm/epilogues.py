@@ -145,7 +145,7 @@ def prefetch_bias(spec: GemmSpec, out: Output, tile: Tile) -> None:
         )
 
 
-def bias_of(out: Output, tile: Tile, half: int, column: Int32) -> Float32:
+def bias_of(out: Output, tile: Tile, half: Any, column: Int32) -> Float32:
     """Of gate or up, at a column of the tile."""
     row, column = out.bias.address + tile.expert * out.bias.stride, tile.column + column
     exists = (column < out.n) & (out.bias.address != 0)

@@ -25,11 +25,13 @@ def is_odd() -> Any:
     return cute.arch.lane_idx() & 4 != 0
 
 
-def _scales(spec: GemmSpec, b: Any, stage: Stage, row: Int32, d: int) -> Any:
-    def entry(index: int, j: int = 0) -> Any:
+def _scales(spec: GemmSpec, b: Any, stage: Stage, row: Int32, d: int, part: Any) -> Any:
+    def entry(index: int, j: Any = 0) -> Any:
         if not spec.staging.planes:
             half = row // (BOX_ROWS // 2) % 2 if spec.gated else row // BOX_ROWS
             return ptx.load(stage.weight_scales + 8 * d + 4 * half, Float32)
+        if part is not None and spec.staging.planes[index].entries > 4:
+            j = part
         size, address = (
             spec.staging.planes[index].size,
             pipeline.entry(spec, b, stage, index, row, d, j),
@@ -41,19 +43,26 @@ def _scales(spec: GemmSpec, b: Any, stage: Stage, row: Int32, d: int) -> Any:
     return formats.module_of(spec.weights).scales(entry, b)
 
 
-def _codes(spec: GemmSpec, stage: Stage, row: Int32, d: int) -> list[Int32]:
+def _codes(spec: GemmSpec, stage: Stage, row: Int32, d: int, part: Any) -> list[Int32]:
     start, own = stage.weights + d * spec.tile_n * spec.staging.row_bytes, cute.arch.lane_idx() % 4
     if spec.staging.row_bytes < ROW_BYTES:
-        return ptx.load(start + (row * spec.staging.row_bytes + own * mma.CHUNK), count=4)
-    return [w for i in range(2) for w in ptx.load(start + mma.swizzled(row, 2 * own + i), count=4)]
+        start += row * spec.staging.row_bytes + own * mma.CHUNK
+        return ptx.load(start, count=4) if part is None else ptx.load(start + part * 8, count=2)
+    parts = range(2) if part is None else [part]
+    return [w for i in parts for w in ptx.load(start + mma.swizzled(row, 2 * own + i), count=4)]
 
 
-def _loaded(spec: GemmSpec, b: Any, stage: Stage, warp: Int32, d: int, p: int) -> tuple[list, Any]:
+def loaded(
+    spec: GemmSpec, b: Any, stage: Stage, warp: Int32, d: int, p: int, part: Any = None
+) -> tuple[list, Any]:
+    """This thread's two rows of codes in pass p, at depth d, and their scales.
+
+    With a `part`, 0 or 1, they are for only that half of its channels.
+    """
     i = cute.arch.lane_idx() // 4
     row = pairs.row(spec, warp, i, p)
-    return [_codes(spec, stage, row + (i % 2 ^ h), d) for h in range(2)], _scales(
-        spec, b, stage, row, d
-    )
+    codes = [_codes(spec, stage, row + (i % 2 ^ h), d, part) for h in range(2)]
+    return codes, _scales(spec, b, stage, row, d, part)
 
 
 def step(
@@ -67,11 +76,11 @@ def step(
     own, tokens = formats.module_of(spec.weights), mma.descriptor(stage.tokens)
     values = [[sums[at] for at in each] for each in places]
     ptx.wait(stage.full, phase)
-    ahead = _loaded(spec, b, stage, warp, *work[0])
+    ahead = loaded(spec, b, stage, warp, *work[0])
     for u, (d, p) in enumerate(work):
         codes, scales = ahead
         if u + 1 < len(work):
-            ahead = _loaded(spec, b, stage, warp, *work[u + 1])
+            ahead = loaded(spec, b, stage, warp, *work[u + 1])
         words = formats.operand(spec, codes, own.bf16_factors(scales, b))
         for first in range(0, PRODUCTS, BATCH):
             offsets = [

@@ -37,12 +37,11 @@ def _scales(spec: GemmSpec, b: Any, stage: Stage, part: Part, d: int, p: int) ->
     return formats.module_of(spec.weights).scales(entry, b)
 
 
-def _operand(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int, found: list) -> list[Int32]:
+def _codes(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int) -> list[list[Int32]]:
     row = part.first_pass * MMA_ROWS + part.warp % 4 * 16
     own = stage.weights + row * spec.weight_row_bytes + cute.arch.lane_idx() * 16
     own += (d * spec.tile_n + p * MMA_ROWS) * spec.weight_row_bytes
-    rows = [ptx.load(own + r * 8 * spec.weight_row_bytes, count=4) for r in range(2)]
-    return formats.operand(spec, rows, found)
+    return [ptx.load(own + r * 8 * spec.weight_row_bytes, count=4) for r in range(2)]
 
 
 def first_tops(spec: GemmSpec) -> Any:
@@ -78,10 +77,9 @@ def step(
     pipeline.release(spec, stage)
 
 
-def _start(spec: GemmSpec, stage: Stage, part: Part, unit: tuple, found: list, width: int) -> list:
-    d, p = unit
+def _start(spec: GemmSpec, stage: Stage, d: int, codes: list, found: list, width: int) -> list:
     tokens = mma.descriptor(stage.tokens) + d * spec.tile_m * 8
-    return mma.start_product_of(_operand(spec, stage, part, d, p, found), tokens, width)
+    return mma.start_product_of(formats.operand(spec, codes, found), tokens, width)
 
 
 def _overlapped(
@@ -98,10 +96,10 @@ def _overlapped(
         _raise_history(spec, tops, history, passes, exponents)
 
     def start(j: int) -> list[Float32]:
+        (d, p), scales = work[j]
         own = None if history is None else history[spec.passes + j]
-        return _start(
-            spec, stage, part, work[j][0], module.fp8_factors(tables, own, work[j][1], b), width
-        )
+        found = module.fp8_factors(tables, own, scales, b)
+        return _start(spec, stage, d, _codes(spec, stage, part, d, p), found, width)
 
     ahead = start(0)
     for j, ((d, p), _) in enumerate(work):
@@ -135,12 +133,15 @@ def _in_turn(
     spec: GemmSpec, b: Any, sums: Any, tops: Any, part: Part, stage: Stage, work: list, width: int
 ) -> None:
     module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
-    for (d, p), scales in work:
+    codes = _codes(spec, stage, part, *work[0][0])
+    for j, ((d, p), scales) in enumerate(work):
         if tops is not None:
             _raise_tops(spec, sums, tops, p, module.exponents(scales, b), width)
         found = module.fp8_factors(tables, None if tops is None else tops[p], scales, b)
-        product = _start(spec, stage, part, (d, p), found, width)
-        _add(spec, sums, stage, d, p, mma.finish_products(product))
+        product = mma.finish_products(_start(spec, stage, d, codes, found, width))
+        if j + 1 < len(work):  # into the registers that the operand has just left
+            codes = _codes(spec, stage, part, *work[j + 1][0])
+        _add(spec, sums, stage, d, p, product)
 
 
 @cute.jit
@@ -173,7 +174,7 @@ def _add(spec: GemmSpec, sums: Any, stage: Stage, d: int, p: int, product: list[
             sums[at] = fma(product[i], tokens[i % 2], sums[at])
 
 
-def finish(spec: GemmSpec, sums: Any, tops: Any, width: int) -> None:
-    """From each row's units to plain numbers."""
-    for p in range(spec.passes):
-        _multiply(spec, sums, p, width, running.units(tops[p], formats.module_of(spec.weights).TOP))
+def last_units(spec: GemmSpec, tops: Any) -> list[list[Float32]]:
+    """What a sum of one stands for at the tile's end, in each pass and row."""
+    unit = formats.module_of(spec.weights).TOP
+    return [running.units(tops[p], unit) for p in range(spec.passes)]

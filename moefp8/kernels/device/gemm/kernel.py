@@ -173,5 +173,5 @@ def launch_activating(
         min_blocks_per_mp=2 if 2 * spec.shared_bytes + RESERVED <= spec.shared_limit else 1,
         preferred_smem_carveout=100,
         stream=stream,
-        use_pdl=not ptx.is_ada(),
+        use_pdl=not ptx.before_hopper(),
     )

@@ -15,7 +15,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.kernels.config.arguments import Problem
-from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
+from moefp8.kernels.config.spec import MMA_ROWS, WIDE, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES
 from moefp8.kernels.device.gemm import (
     bands,
@@ -168,9 +168,17 @@ def _swapped_tile(
     """Weights take the MMA's 64 rows, in one or two passes, and tokens take its columns."""
     accumulator = cute.make_rmem_tensor(spec.passes * spec.group_tokens // 2, Float32)
     accumulator.fill(0.0)
-    run, terms = spec.run, _row_terms(spec, b, out, tile, part)
-    least = spec.widths[0]
-    index, phase = _swapped_steps(spec, problem, b, accumulator, tile, part, index, phase, least)
+    # The tallest FP8 tiles have no registers in which to hold their rows' terms meanwhile.
+    run, ahead = spec.run, spec.operand == "bf16" or spec.tile_m < WIDE
+    terms = _row_terms(spec, b, out, tile, part) if cutlass.const_expr(ahead) else None
+    tops = expanded_fp8.first_tops(spec)
+    index, phase = _swapped_steps(
+        spec, problem, b, accumulator, tops, tile, part, index, phase, spec.widths[0]
+    )
+    if cutlass.const_expr(tops is not None):
+        terms = expanded_fp8.last_units(spec, tops)
+    elif cutlass.const_expr(not ahead):
+        terms = _row_terms(spec, b, out, tile, part)
     bands.report(spec, problem, passed, tile)
     for first in cutlass.range_constexpr(0, spec.group_tokens, run):
         if first == 0 or tile.rows > first:
@@ -184,6 +192,7 @@ def _swapped_steps(
     problem: Problem,
     b: Any,
     accumulator: Any,
+    tops: Any,
     tile: Tile,
     part: Part,
     index: Int32,
@@ -192,10 +201,11 @@ def _swapped_steps(
 ) -> tuple[Int32, Int32]:
     """With products of this many tokens, or of more if the tile has more."""
     if width == spec.group_tokens or tile.rows <= width:
-        tops = expanded_fp8.first_tops(spec)
         for _step in cutlass.range(steps(spec, problem), unroll=1):
             stage = pipeline.stage(spec, index)
-            if cutlass.const_expr(spec.loop == "portable"):
+            if cutlass.const_expr(spec.loop == "portable" and spec.expands):
+                portable.expanding_step(spec, b, accumulator, part.warp, stage, phase, width)
+            elif cutlass.const_expr(spec.loop == "portable"):
                 portable.step(spec, accumulator, part, stage, phase, tile.rows)
             elif cutlass.const_expr(spec.operand == "bf16"):
                 expanded_bf16.step(spec, b, accumulator, part.warp, stage, phase, width)
@@ -204,18 +214,16 @@ def _swapped_steps(
             else:
                 _swapped_step(spec, accumulator, part, stage, phase, width)
             index, phase = pipeline.advance(spec, index, phase)
-        if cutlass.const_expr(tops is not None):
-            expanded_fp8.finish(spec, accumulator, tops, width)
     elif cutlass.const_expr(width < spec.group_tokens):
         wider = width + spec.run
         index, phase = _swapped_steps(
-            spec, problem, b, accumulator, tile, part, index, phase, wider
+            spec, problem, b, accumulator, tops, tile, part, index, phase, wider
         )
     return index, phase
 
 
 def _row_terms(spec: GemmSpec, b: Any, out: Output, tile: Tile, part: Part) -> Any:
-    """What the epilogue needs of each row, loaded ahead."""
+    """What the epilogue needs of each row."""
     if spec.operand == "bf16":
         return pair_epilogues.row_terms(spec, b, out, tile, part.warp)
     return expanded_fp8.units(spec, b, out, tile, part) if spec.staging.row_factors else None

@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, cute, select_
 
 from moefp8.kernels.config import pairs
 from moefp8.kernels.config.spec import GemmSpec
-from moefp8.kernels.config.staging import dealt
+from moefp8.kernels.config.staging import STEP, dealt
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import epilogues
 from moefp8.kernels.device.gemm.epilogues import Output, Part
@@ -28,7 +28,7 @@ def row_terms(spec: GemmSpec, b: Any, out: Output, tile: Tile, warp: Int32) -> l
     """For each pass and row: the factor of its sums, and its bias. Either may be None."""
 
     def terms(p: int, h: int) -> tuple:
-        own, half = _column(spec, warp, p, h), p * spec.gated
+        own, half = _column(spec, warp, p, h), pairs.half(spec, cute.arch.lane_idx() // 4, p)
         row = tile.column + own
         unit = formats.unit(spec, b, tile.expert, half * out.n + row, row < out.n)
         return unit, epilogues.bias_of(out, tile, half, own) if epilogues.has_bias(spec) else None
@@ -58,8 +58,13 @@ def _store_activated(
     spec: GemmSpec, out: Output, tile: Tile, part: Part, start: Any, passes: list
 ) -> None:
     """Dealt, in rows that are padded to whole steps. Weights beyond the last row are zeros."""
+    if spec.shares_gates:  # only the lanes that have the gates store
+        passes = [passes[0], [cute.arch.shuffle_sync_bfly(value, 16) for value in passes[0]]]
+        tile = tile._replace(rows=Int32(select_(cute.arch.lane_idx() < 16, tile.rows, Int32(0))))
     h = activation.activate(spec.epilogue.activation, out.curve, passes)
-    columns = [tile.column + dealt(_column(spec, part.warp, 0, r), "bf16") for r in range(2)]
+    within = tile.column & STEP // 2 if spec.shares_gates else 0  # a half tile's place in its step
+    own = [within + _column(spec, part.warp, 0, r) for r in range(2)]
+    columns = [tile.column - within + dealt(column, "bf16") for column in own]
     starts = [start + 2 * column for column in columns]
     for i, row in epilogues.own_tokens(part, 2 * len(h)):
         (word,) = numerics.pack([h[i], h[i + 2]], "bfloat16")

@@ -80,7 +80,7 @@ def plane(spec: GemmSpec, own: Stage, index: int) -> Int32:
     return own.tokens + (spec.operands.planes - spec.operands.tokens) + spec.plane_bytes(index)
 
 
-def entry(spec: GemmSpec, b: Any, own: Stage, index: int, row: Int32, d: int, j: int) -> Int32:
+def entry(spec: GemmSpec, b: Any, own: Stage, index: int, row: Int32, d: int, j: Any) -> Int32:
     """Where a plane has a row's j-th entry among this thread's channels, at depth d."""
     (size, entries), box = spec.staging.planes[index], min(spec.tile_n, BOX_ROWS)
     first, shift = cute.arch.lane_idx() % 4 * (entries // 4), formats.shift(spec, b)
@@ -108,7 +108,7 @@ def initialise(spec: GemmSpec) -> None:
         barriers += [(own.full, counts.stage_full), (own.empty, counts.stage_empty)]
     for barrier, count in barriers:
         ptx.barrier_init(barrier, count)
-    if not ptx.is_ada():
+    if not ptx.before_hopper():
         cute.arch.mbarrier_init_fence()
 
 

@@ -1,8 +1,10 @@
 """The portable main loop's products, on `ldmatrix` and `mma.sync`.
 
-Four warps' fragments make up one of WGMMA's, so the epilogues are those of Hopper's swapped tiles.
+Four warps' fragments make up one of WGMMA's, so the epilogues are those of Hopper's swapped tiles,
+and weights are expanded into the same registers.
 """
 
+import itertools
 from typing import Any
 
 import cutlass
@@ -10,7 +12,8 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES, STEP
-from moefp8.kernels.device.gemm import pipeline
+from moefp8.kernels.device import formats
+from moefp8.kernels.device.gemm import expanded_bf16, pipeline
 from moefp8.kernels.device.gemm.epilogues import Part
 from moefp8.kernels.device.gemm.pipeline import Stage
 from moefp8.kernels.device.isa import mma, ptx
@@ -18,6 +21,7 @@ from moefp8.kernels.device.isa.mma import swizzled
 from moefp8.kernels.device.isa.numerics import fma, times
 
 RUN = 32  # tokens that are multiplied, or skipped, together
+HELD = 32  # tokens' rows of 128 bytes, that a warp has the registers for
 
 
 @cute.jit
@@ -32,8 +36,7 @@ def step(
         if rows > run:
             for d in cutlass.range_constexpr(spec.depth):
                 _run(spec, accumulator, part, stage, d, run)
-    cute.arch.sync_warp()
-    pipeline.release(spec, stage)
+    _release(spec, stage)
 
 
 def _run(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, d: int, first: int) -> None:
@@ -81,3 +84,67 @@ def _add_products(values: Any, weights: Int32, tokens: Int32, n: int) -> None:
             sums = mma.multiply_add(a, b[2 * j : 2 * j + 2], [values[i] for i in places])
             for i, value in zip(places, sums, strict=True):
                 values[i] = value
+
+
+@cute.jit
+def expanding_step(
+    spec: Constexpr[GemmSpec],
+    b: Any,
+    sums: Any,
+    warp: Int32,
+    stage: Stage,
+    phase: Int32,
+    width: Constexpr[int],
+) -> None:
+    """BF16 products for the first `width` tokens, in the order of `expanded_bf16.step`."""
+    ptx.wait(stage.full, phase)
+    if cutlass.const_expr(spec.tile_m < spec.tallest):
+        _add_expanded(spec, b, sums, warp, stage, width, None)
+    else:  # with a whole step in sight, the assembler would spill
+        for half in cutlass.range(2, unroll=1):
+            _add_expanded(spec, b, sums, warp, stage, width, half)
+    if cutlass.const_expr(not _is_held(spec)):
+        _release(spec, stage)
+
+
+def _is_held(spec: GemmSpec) -> bool:
+    """Whether a stage fits the registers. There are few, so it is released before its products."""
+    return spec.tile_m * spec.token_rows <= HELD
+
+
+def _add_expanded(
+    spec: GemmSpec, b: Any, sums: Any, warp: Int32, stage: Stage, width: int, half: Int32 | None
+) -> None:
+    """For all of a stage's channels, or for one half."""
+    lane, own = cute.arch.lane_idx(), formats.module_of(spec.weights)
+    start = stage.tokens if half is None else stage.tokens + half * (spec.tile_m * ROW_BYTES)
+    starts = [start + swizzled(lane % 8, lane // 8 + 4 * i) for i in range(2)]
+    quarters = range(4 if half is None else 2)
+    work = list(itertools.product(range(spec.depth), quarters, range(0, width, 8)))
+
+    def tokens(d: int, quarter: int, first: int) -> list[Int32]:
+        """32 channels of eight."""
+        row = (2 * d + quarter // 2) * spec.tile_m + first
+        return mma.load_matrices(starts[quarter % 2], row * ROW_BYTES)
+
+    rows = [
+        [expanded_bf16.loaded(spec, b, stage, warp, d, p, half) for p in range(spec.passes)]
+        for d in range(spec.depth)
+    ]
+    held = {place: tokens(*place) for place in work if _is_held(spec)}
+    if held:
+        _release(spec, stage)
+    for d, quarter, first in work:
+        if quarter == first == 0:
+            words = [formats.operand(spec, codes, own.bf16_factors(s, b)) for codes, s in rows[d]]
+        eight = held[d, quarter, first] if held else tokens(d, quarter, first)
+        for k, p in itertools.product(range(2), range(spec.passes)):
+            a, at = words[p][8 * quarter + 4 * k :][:4], (p * spec.tile_m + first) // 2
+            four = [sums[at + i] for i in range(4)]
+            for i, value in enumerate(mma.multiply_add(a, eight[2 * k :][:2], four, "bf16")):
+                sums[at + i] = value
+
+
+def _release(spec: GemmSpec, stage: Stage) -> None:
+    cute.arch.sync_warp()
+    pipeline.release(spec, stage)

@@ -9,13 +9,14 @@ from moefp8.core.constants import SCALE_BLOCK, blocks
 from moefp8.kernels.config.arguments import Problem
 from moefp8.kernels.config.protocol import weight_copy_lanes, weight_scale_lanes
 from moefp8.kernels.config.spec import BOX_ROWS, MMA_ROWS, WARP, GemmSpec
-from moefp8.kernels.config.staging import ROW_BYTES, Plane
+from moefp8.kernels.config.staging import ROW_BYTES, STEP, Plane
 from moefp8.kernels.config.tiles import SHARED_WEIGHTS
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import pipeline, scheduler
 from moefp8.kernels.device.gemm.loaders import copy_box, load_box, steps, when_to_ask, within_k
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
 from moefp8.kernels.device.isa import ptx
+from moefp8.kernels.device.isa.mma import CHUNK, swizzled
 
 
 def weight_box(spec: GemmSpec) -> tuple[int, ...]:
@@ -107,6 +108,12 @@ def _copy_weights(
     lane, (_, rows, halves, _) = cute.arch.lane_idx(), weight_box(spec)
     ptx.store(stage.tile, *pipeline.words(tile), where=(step == 0) & (lane == 0))
     ptx.arrive(stage.full, lane == 0)
+    if spec.expands:
+        for d in range(spec.depth):
+            _copy_codes(spec, problem, b, tile, stage, step, d)
+        for index in range(len(spec.staging.planes)):
+            _copy_plane(spec, problem, b, tile, stage, step, index)
+        return
     for i, (k, row, _, expert) in enumerate(_weight_boxes(spec, tile, step)):
         for half in range(halves):
             source = b.address + expert * b.group_stride + k
@@ -114,6 +121,78 @@ def _copy_weights(
             target = stage.weights + (i * halves + half) * rows * ROW_BYTES
             real = problem.n - row, problem.k - k
             copy_box(target, source, b.row_stride, rows, real, lane, WARP)
+
+
+def _origin(spec: GemmSpec, row: Any) -> tuple[Any, Any]:
+    """Of a stage's row: its column in the tile, and 1 if it is an up row beside a gate."""
+    if spec.gated:
+        return row // BOX_ROWS * MMA_ROWS + row % MMA_ROWS, row // MMA_ROWS % 2
+    return row, 0
+
+
+def _lane_in(chunks: int) -> tuple[Int32, Int32]:
+    """This lane's row and chunk, among rows of so many: a power of two."""
+    return cute.arch.lane_idx() >> chunks.bit_length() - 1, cute.arch.lane_idx() & chunks - 1
+
+
+def _place(spec: GemmSpec, row: Any, chunk: Any) -> Int32:
+    width = spec.weight_row_bytes
+    return swizzled(row, chunk) if width == ROW_BYTES else row * width + chunk * CHUNK
+
+
+@cute.jit
+def _copy_codes(
+    spec: Constexpr[GemmSpec],
+    problem: Problem,
+    b: Any,
+    tile: Tile,
+    stage: Stage,
+    step: Int32,
+    d: Constexpr[int],
+) -> None:
+    """Expanding leaves few issue slots, so only a tile at an edge asks which rows are real."""
+    width, chunks = spec.weight_row_bytes, spec.weight_row_bytes // CHUNK
+    (row, chunk), at_once = _lane_in(chunks), WARP // chunks
+    k = (step * spec.depth + d) * width
+    left = (problem.k >> (spec.staging.bits == 4)) - k
+    target = stage.weights + d * spec.tile_n * width
+    source = b.address + tile.expert * b.group_stride + (tile.column + row) * b.row_stride
+    source += k + chunk * CHUNK
+    up = problem.n * b.row_stride
+    if (tile.column + spec.columns <= problem.n) & (left >= width) & (b.row_stride < 2**31):
+        starts = source, source + up
+        for first in cutlass.range_constexpr(0, spec.tile_n, at_once):
+            column, half = _origin(spec, first)
+            place = target + _place(spec, row + first % 8, chunk) + first // 8 * 8 * width
+            ptx.copy_chunk(place, ptx.offset(starts[half], Int32(b.row_stride), column))
+    else:
+        size = cutlass.min(cutlass.max(left - chunk * CHUNK, 0), CHUNK)
+        for later in cutlass.range(0, spec.tile_n, at_once, unroll=2):
+            across, is_up = _origin(spec, later)
+            real = select_(tile.column + row + across < problem.n, size, Int32(0))
+            address = source + across * b.row_stride + is_up * up
+            ptx.copy_chunk(target + _place(spec, row + later, chunk), address, real)
+
+
+def _copy_plane(
+    spec: GemmSpec, problem: Any, b: Any, tile: Tile, stage: Stage, step: Int32, index: int
+) -> None:
+    """As TMA would lay it out. A format's widths are such that no chunk is partly real."""
+    (size, entries), box = spec.staging.planes[index], min(spec.tile_n, BOX_ROWS)
+    chunks, shift = spec.tile_n * size // CHUNK, formats.shift(spec, b)
+    own, chunk = _lane_in(chunks)
+    row = chunk * (CHUNK // size)
+    column, half = _origin(spec, row)
+    address, stride, group_stride = formats.plane_of(b, index)
+    count, total = entries * spec.depth >> shift, problem.k // (STEP // entries) >> shift
+    source = address + tile.expert * group_stride + (step * count + own) * stride
+    source += Int64(half * problem.n + tile.column + column) * size
+    within = (row // box * spec.depth * entries + own) * box + row % box
+    target = pipeline.plane(spec, stage, index) + within * size
+    left = select_(tile.column + column < problem.n, total - step * count - own, Int32(0))
+    for first in range(0, entries * spec.depth, WARP // chunks):
+        place, inside = target + first * box * size, own + first < count
+        ptx.copy(place, source + first * stride, CHUNK, first < left, where=inside)
 
 
 @cute.jit
@@ -144,6 +223,7 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Any, maps: tupl
                 real = has_row & within_k(spec, problem, step, lane // 2)
                 ptx.copy(stage.weight_scales + lane * 4, scales, 4, real, where=copies_scale)
                 scales = ptx.stepped(scales, spec.depth * b.scale_block_stride)
+            if cutlass.const_expr(weight_copy_lanes(spec) > 0):
                 ptx.arrive_after_copies(stage.full, copies)
             index, phase = pipeline.advance(spec, index, phase)
         turn += 1

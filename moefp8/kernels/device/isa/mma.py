@@ -1,4 +1,4 @@
-"""The tensor cores' instructions: `mma.sync` for any GPU with FP8, and Hopper's WGMMA."""
+"""The tensor cores' instructions: `mma.sync` for any GPU, and Hopper's WGMMA."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -7,7 +7,7 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64, as_numeric, cute
 from cutlass._mlir.dialects import llvm
 
-ARCH: ContextVar[str] = ContextVar("ARCH")  # that is being compiled for
+ARCH: ContextVar[str] = ContextVar("ARCH")  # whose instructions may be used
 PATIENCE: ContextVar[int | None] = ContextVar("PATIENCE", default=None)  # of a wait, in nanoseconds
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 # L2 policies
@@ -55,9 +55,9 @@ def asm(
     return outputs[0](result) if outputs else None
 
 
-def is_ada() -> bool:
-    """Ada has no clusters, no bulk copies, no blocking wait and no overlap between kernels."""
-    return ARCH.get() == "sm_89"
+def before_hopper() -> bool:
+    """Ampere and Ada have no clusters, bulk copies, blocking wait or overlap between kernels."""
+    return ARCH.get().startswith("sm_8")
 
 
 def registers(first: int, count: int) -> str:
@@ -128,7 +128,7 @@ def pinned(value: Int32) -> Int32:
 
 def is_one_lane() -> Boolean:
     """True for one lane of the warp, in a way that the assembler can tell."""
-    if is_ada():
+    if before_hopper():
         return cute.arch.lane_idx() == 0
     text = "{ .reg .pred one; elect.sync _|one, -1; selp.b32 $0, 1, 0, one; }"
     return asm(text, outputs=[Int32]) != 0
@@ -143,7 +143,7 @@ def transposed(word: Int32) -> Int32:
 
 
 def wait_for_previous_kernel() -> None:
-    if not is_ada():
+    if not before_hopper():
         cute.arch.griddepcontrol_wait()
 
 
@@ -153,12 +153,12 @@ def see_finished_kernels() -> None:
     That kernel had ended, and its writes were in L2, before this one was let start. But only the
     wait promises to drop what this multiprocessor's L1 holds of the same addresses, as this does.
     """
-    if not is_ada():
+    if not before_hopper():
         asm("fence.acquire.gpu;")
 
 
 def start_next_kernel() -> None:
-    if not is_ada():
+    if not before_hopper():
         cute.arch.griddepcontrol_launch_dependents()
 
 
@@ -169,7 +169,7 @@ def announce(counter: Int64) -> None:
 
 def wait_for_count(counter: Int64, count: Int32) -> None:
     """Until that many threads of the previous kernel have announced themselves."""
-    if is_ada():
+    if before_hopper():
         return
     look = "ld.relaxed.gpu.global.b32 now, [$0]; setp.lt.s32 short, now, $1;"
     loop = f"AGAIN: {look} @short nanosleep.u32 400; @short bra AGAIN;"
@@ -191,7 +191,7 @@ def barrier_init(barrier: Int32, arrivals: Any) -> None:
 def wait(barrier: Int32, phase: Any) -> None:
     """Until the phase of this parity has completed. It traps if a PATIENCE runs out."""
     attempt = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
-    if is_ada():
+    if before_hopper():
         attempt = attempt.replace("try", "test") + " @!done nanosleep.u32 20;"
     loop = f"AGAIN: {attempt} @!done bra AGAIN;"
     if patience := PATIENCE.get():
@@ -260,7 +260,7 @@ def wait_for_copies() -> None:
 
 
 def prefetch(address: Int64, size: Any, where: Any) -> None:
-    if not is_ada():
+    if not before_hopper():
         asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size, where=where)
 
 

@@ -50,5 +50,5 @@ def launch(
         grid=(ceil_div(order.slots * blocks(rows.width), SMALL_BLOCK // LANES), 1, 1),
         block=(SMALL_BLOCK, 1, 1),
         stream=stream,
-        use_pdl=not ptx.is_ada(),
+        use_pdl=not ptx.before_hopper(),
     )

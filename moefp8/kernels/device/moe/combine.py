@@ -159,5 +159,5 @@ def launch(
         min_blocks_per_mp=8,  # or the assembler saves registers by loading one row at a time
         preferred_smem_carveout=-1,  # the default, which that would change
         stream=stream,
-        use_pdl=not ptx.is_ada(),
+        use_pdl=not ptx.before_hopper(),
     )

@@ -81,5 +81,5 @@ def launch(
         block=(SMALL_BLOCK, 1, 1),
         smem=job.top_k * 4,
         stream=stream,
-        use_pdl=not ptx.is_ada(),
+        use_pdl=not ptx.before_hopper(),
     )

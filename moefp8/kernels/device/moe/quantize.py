@@ -104,5 +104,5 @@ def launch(
         block=(SMALL_BLOCK, 1, 1),
         smem=shared,
         stream=stream,
-        use_pdl=not ptx.is_ada(),
+        use_pdl=not ptx.before_hopper(),
     )

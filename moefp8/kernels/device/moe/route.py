@@ -38,5 +38,5 @@ def launch(spec: Constexpr[RouteSpec], job: Routing, stream: Any) -> None:
         block=(WARPS * WARP, 1, 1),
         smem=WARPS * job.experts * WARP_BYTES,
         stream=stream,
-        use_pdl=not ptx.is_ada(),
+        use_pdl=not ptx.before_hopper(),
     )

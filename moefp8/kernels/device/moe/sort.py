@@ -124,5 +124,5 @@ def launch(spec: Constexpr[CountSpec], order: Sort, stream: Any) -> None:
         block=(SMALL_BLOCK, 1, 1),
         smem=SHARED_BYTES,
         stream=stream,
-        use_pdl=not ptx.is_ada(),
+        use_pdl=not ptx.before_hopper(),
     )

@@ -111,7 +111,7 @@ def _has_kernel(x: Tensor, tokens: int, linear: Linear, norm: RMSNorm | None) ->
         return True
     k = linear.weight.shape[1]
     fused = Fused(norm if norm is not None and len(norm.weight) == k else None)
-    return kernels.run_on(x.device) and bool(
+    return kernels.run_on(x.device, "bf16") and bool(
         kernels.project(x.new_zeros(tokens, k), [linear], fused)
     )
 
