@@ -50,10 +50,10 @@ class Path(NamedTuple):
 
     def why_bf16(self, family: str, fused: bool = True) -> str | None:
         """Why weights that prefer FP8 operands get BF16 ones here unless asked, if they do."""
+        if not fused:  # only FP8's operations can be traced with any function between them
+            return None
         if not has_fp8(self.arch):
             return "this GPU has no FP8 tensor cores"
-        if not fused:  # only FP8's kernels can have any function between them
-            return None
         if self.emulates_fp8:
             return "this GPU emulates the portable loop's FP8 instruction"
         if family != "fp8" and self.loop != "hopper":

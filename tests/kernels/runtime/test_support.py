@@ -136,10 +136,10 @@ def test_unasked_every_format_runs_natively_in_its_own_size(
     assert reason in describe_precisions(GPU)[1]
 
 
-@pytest.mark.parametrize(("capability", "expected"), [((8, 9), "fp8"), ((8, 0), "bf16")])
-def test_any_function_as_the_activation_keeps_the_kernels_that_it_has(card, capability, expected):
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0)])
+def test_any_function_as_the_activation_keeps_the_operations_that_can_be_traced(card, capability):
     card(capability)
-    assert placing.usual_precision(MXFP4, False, GPU) == expected
+    assert placing.usual_precision(MXFP4, False, GPU) == "fp8"
 
 
 @pytest.mark.parametrize(("guest", "fp8"), [("sm_80", False), ("sm_89", True)])
