@@ -5,6 +5,7 @@ import copy
 import torch
 from tiny_models import DEEPSEEK, LATENT_ATTENTION, tiny_model
 from transformers.modeling_layers import GradientCheckpointingLayer
+from variants import LOOP
 
 import moefp8
 from moefp8.hf import compat
@@ -127,6 +128,11 @@ def assert_same_logits(got, expected):
     assert torch.equal(got.sequences, expected.sequences)
     found = errors(got, expected)
     assert found.quantile(0.7) < 1e-4 and found.max() < 0.01
+
+
+def fuses(device):
+    """Only Hopper's loop has the jobs' kernel. On a CPU the twins stand for it."""
+    return device == "cpu" or LOOP == "hopper"
 
 
 def fused_jobs(model):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor.codecache import PyCodeCache
 from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -25,6 +26,11 @@ OPTIONS: dict[str, Any] = {
     "score_fusion_memory_threshold": 1,  # so that writes that share only their slot fuse too
     "assert_indirect_indexing": False,  # a slot is in range by construction
     "pre_grad_custom_pass": RealRotation(),
+    # Tuning decides the order of a sum, and so the last bits. With these, a kernel is tuned once,
+    # and later graphs and processes read the result from the cache. Each of them would tune again.
+    "compile_threads": 1,
+    "dynamic_scale_rblock": False,
+    "bundle_triton_into_fx_graph_cache": False,
 }
 # With this, the products of one token become reductions that fuse with their neighbours.
 ONE_TOKEN_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True}
@@ -162,6 +168,7 @@ def forward(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def room_to_compile() -> Any:
     """A context in which the compiler keeps more versions of a function than its usual eight."""
+    PyCodeCache.cache_clear()  # a kernel that is still loaded would be tuned again too
     return torch._dynamo.config.patch(
         recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS
     )

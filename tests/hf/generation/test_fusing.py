@@ -10,6 +10,7 @@ from decoding import (
     errors,
     forced,
     fused_jobs,
+    fuses,
     prompts,
     small_model,
 )
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("error:moefp8")
 
 PLAIN, SHARED = "1+ norm-3 norm-block+", "1+ norm-3 norm-block(Shared)+"
 LATENT = ["1+ norm-1 norm-2 norm-mlp+", "1+ norm-1 norm-2 norm-block(Shared)+"]
+UNFUSED = ["", ""]
 JOBS = {
     "mixtral": [PLAIN] * 2,
     "qwen3_moe": [PLAIN] * 2,
@@ -61,7 +63,8 @@ def assert_decodes_as_before(model, lengths=(5, 3)):
 
 @pytest.mark.parametrize("family", JOBS)
 def test_each_part_passes_its_trial_in_bf16(family, device):
-    assert fused_jobs(uneven(family, device, torch.bfloat16)) == JOBS[family]
+    expected = JOBS[family] if fuses(device) else UNFUSED
+    assert fused_jobs(uneven(family, device, torch.bfloat16)) == expected
 
 
 @pytest.mark.parametrize("family", JOBS)
@@ -117,7 +120,8 @@ def test_a_planted_fault_fails_the_trial_and_the_rest_is_still_fused(
 ):
     run = job.run
     monkeypatch.setattr(job, "run", lambda *args: [y * 1.1 for y in run(*args)])
-    assert fused_jobs(small_model("deepseek_v3", device, torch.bfloat16)) == left
+    found = fused_jobs(small_model("deepseek_v3", device, torch.bfloat16))
+    assert found == (left if fuses(device) else UNFUSED)
 
 
 def with_forward(module, forward):
@@ -314,7 +318,7 @@ def test_the_steps_run_on_the_kernel(family, monkeypatch):
     monkeypatch.setattr(kernels, "project", noted)
     inputs = prompts(range(3, 3 + jobs.TOKENS), "cuda")
     assert errors(*(forced(model, inputs, 8) for model in (fast, plain))).max() < 0.06
-    assert len(taken) >= 8 and all(taken)
+    assert len(taken) >= 8 and all(taken) if fuses("cuda") else not any(taken)
     taken.clear()
     inputs = prompts(range(3, 4 + jobs.TOKENS), "cuda")
     assert errors(*(forced(model, inputs, 8) for model in (fast, plain))).max() < 0.06
@@ -323,4 +327,4 @@ def test_the_steps_run_on_the_kernel(family, monkeypatch):
 
 @pytest.mark.gpu
 def test_what_the_kernel_does_not_take_keeps_its_own_code():
-    assert fused_jobs(small_model("qwen3_moe", "cuda", torch.float32)) == ["", ""]
+    assert fused_jobs(small_model("qwen3_moe", "cuda", torch.float32)) == UNFUSED

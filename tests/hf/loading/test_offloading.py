@@ -6,10 +6,11 @@ import granite_layer
 import offloaded
 import pytest
 import torch
-from decoding import as_on_a_gpu, count_launches, forced, fused_jobs, prompts, small_model
+from decoding import as_on_a_gpu, count_launches, forced, fused_jobs, fuses, prompts, small_model
 from foreign_formats import assert_same_checkpoint
 from tiny_families import has_family, saved_family
 from tiny_models import assert_same_model, expert_layers, logits, saved_model, tiny_config
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import moefp8
 from moefp8.hf.loading.supplier import Supplier
@@ -22,6 +23,12 @@ MANY = ("num_experts", "num_local_experts", "n_routed_experts")
 
 def many(family, count=16):
     return {key: count for key in MANY if key in vars(tiny_config(family))}
+
+
+def noting(method, kernels):
+    return lambda kernel, *args, **kwargs: (
+        kernels.append(kernel.fn) or method(kernel, *args, **kwargs)
+    )
 
 
 def expert_bytes(model):
@@ -42,11 +49,14 @@ def test_graphs_and_fused_blocks_give_the_same_logits(family, device, monkeypatc
         return torch.cat([torch.stack(output.logits) for output in outputs], 1)
 
     expected, jobs, total = steps_logits(), fused_jobs(model), expert_bytes(model)
-    steps = len(launches)
+    steps, tuned = len(launches), []
+    for name in ("autotune_to_one_config", "coordinate_descent_tuning"):
+        monkeypatch.setattr(CachingAutotuner, name, noting(getattr(CachingAutotuner, name), tuned))
     moefp8.offload_experts(model, total // 2)
     assert torch.equal(steps_logits(), expected) and len(launches) == 2 * steps > 0
-    assert fused_jobs(model) == jobs and "block" in jobs[-1]
+    assert fused_jobs(model) == jobs and ("block" in jobs[-1]) == fuses(device)
     assert expert_bytes(model) < total / 2 and hit_counts(model)[1]
+    assert not tuned  # which changes the logits only now and then
 
 
 @pytest.mark.parametrize(
