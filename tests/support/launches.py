@@ -107,11 +107,23 @@ def downs(first):
     return [s for s in DOWN if (s.weights, s.operand) == (first.weights, first.operand)]
 
 
+def twin(x, ids, gates, record):
+    """With BF16 operands the kernels round the scales too, which shows where experts cancel."""
+
+    def rounded(weight):
+        if record.precision == "fp8" or weight.scale.dtype not in (torch.float16, torch.float32):
+            return weight
+        return weight._replace(scale=weight.scale.bfloat16().to(weight.scale.dtype))
+
+    weights = {"gate_up": rounded(record.gate_up), "down": rounded(record.down)}
+    return reference.experts(x, ids, gates, record._replace(**weights))
+
+
 def check_layer(module, batch, choices):
     """Whichever kernels run, the result is the twin's and has the same bits."""
     record = module.as_record()
     got = kernels.experts(*batch, record, choices)
-    assert_layer_close(got, reference.experts(*batch, record), record.precision)
+    assert_layer_close(got, twin(*batch, record), record.precision)
     assert same_bits(got, module(*batch)), (module, batch[1].shape, choices)
 
 
@@ -133,7 +145,7 @@ def random_strips(rng, spec):
     prefetch = rng.choice([0, record.down.data[0].numel() // grids[0] // 16 * 16])
     choice = StripChoice(grids, stages, rng.randint(0, 5), prefetch, slots)
     got = kernels.experts(x, ids, gates, record, choice)
-    assert_layer_close(got, reference.experts(x, ids, gates, record), record.precision)
+    assert_layer_close(got, twin(x, ids, gates, record), record.precision)
     sizes = *ids.shape, *record.sizes
     grouped = heuristics.choose_layer(*sizes, 132, form=form_of(record))
     assert same_bits(got, kernels.experts(x, ids, gates, record, grouped)), (module, sizes, choice)
