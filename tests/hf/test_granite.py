@@ -95,13 +95,18 @@ def test_optimized_granite_answers_rightly_and_keeps_its_perplexity(capsys, monk
 def test_optimized_granite_decodes_as_transformers_does_on_the_same_weights(capsys, monkeypatch):
     name, launches = granite_layer.whole_model(), count_launches(monkeypatch)
     model = moefp8.optimize(moefp8.from_pretrained(name, device_map="cuda"))
-    text = accuracy.windows(Source(name).tokenizer())[0][: 16 + 300]
-    (exact,) = accuracy.predict(expanded(model), [text])
-    steps = accuracy.compare([text[15:-1]], [exact[15:-1]], [logits_of_steps(model, text, 16)])
+    # One text's KL is between 0.005 and 0.008, by the text, with or without `optimize`.
+    texts = [window[: 16 + 300] for window in accuracy.windows(Source(name).tokenizer())]
+    tokens, exact, unoptimized = (
+        [whole[15:-1] for whole in each]
+        for each in (texts, *(accuracy.predict(m, texts) for m in (expanded(model), model)))
+    )
+    steps = accuracy.compare(tokens, exact, [logits_of_steps(model, text, 16) for text in texts])
     with capsys.disabled():
         print(f"\nGranite's decoding steps against BF16 on the same weights:\n{steps}")
-    assert len(launches) >= 299 and set(fused_jobs(model)) == {"1 norm-3 norm-block"}
-    assert steps.tokens == 300 and 0 < steps.kl <= 0.007
+    assert len(launches) >= 4 * 299 and set(fused_jobs(model)) == {"1 norm-3 norm-block"}
+    assert steps.tokens == 4 * 300 and 0 < steps.kl <= 0.007
+    assert steps.kl <= 1.15 * accuracy.compare(tokens, exact, unoptimized).kl
 
 
 def expanded(model):
