@@ -214,8 +214,8 @@ def test_the_dependencies_admit_what_vllm_and_sglang_pin():
 
 
 def test_precompile_names_an_unknown_architecture():
-    with pytest.raises(ValueError, match=r"arch must be one of sm_89, sm_90a, .*got 'sm_80'"):
-        kernels.precompile([SPEC], "sm_80")
+    with pytest.raises(ValueError, match=r"arch must be one of sm_80, .*sm_90a, .*got 'sm_75'"):
+        kernels.precompile([SPEC], "sm_75")
 
 
 def test_precompile_refuses_a_loop_that_the_architecture_lacks():
