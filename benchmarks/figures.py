@@ -96,7 +96,8 @@ def race(name: str, cards: Cards) -> list[str]:
     lines = [[c, peer, *standing(rows, peer)] for c, rows in cards.items() for peer in rivals(rows)]
     if name == "formats":
         against = 'Humming, with `precision="fp8"`'
-        lines += [[c, against, *standing(rows, FASTEST, "moefp8_fp8")] for c, rows in cards.items()]
+        raced = {c: rows for c, rows in cards.items() if "moefp8_fp8" in rows[0].get("error", ())}
+        lines += [[c, against, *standing(rows, FASTEST, "moefp8_fp8")] for c, rows in raced.items()]
     summary = table(["Card", "Against", "Decode", "Prefill", "Leads in"], lines, 2)
     return [f"## {title}", note, summary, (by_shape if name == "gemm" else by_tokens)(cards)]
 
@@ -141,21 +142,23 @@ def served(cards: Cards) -> dict[tuple[str, str], tuple[Row, Row]]:
     return {key: (rows["stock"], rows["moefp8"]) for key, rows in pairs.items() if len(rows) == 2}
 
 
-def opponent(stock: Row) -> str:
-    absent = f", with no {' or '.join(stock['absent'])} installed" * bool(stock["absent"])
-    return f"vLLM's {stock['experts']} experts{absent}"
+def absent(pairs: dict[tuple[str, str], tuple[Row, Row]]) -> str:
+    """The back ends that vLLM could not pick, in any of its runs."""
+    names = sorted({name for stock, _ in pairs.values() for name in stock["absent"]})
+    return f", with no {' or '.join(names)} installed" * bool(names)
 
 
 def vllm(cards: Cards) -> list[str]:
     lines = []
     for kind, (stock, ours) in served(cards).items():
-        lines.append([*kind, opponent(stock), *(number(stock[field]) for field in SERVED)])
+        lines.append([*kind, stock["experts"], *(number(stock[field]) for field in SERVED)])
         both = (f"{number(ours[field])} ({ours[field] / stock[field]:.2f})" for field in SERVED)
         lines.append([*kind, "moefp8", *both])
     head = "Card", "Weights", "Experts", "Batch 1", "8", "64", "Prefill, 4 x 2,048"
     note = (
-        f"Tokens a second of {HEADLINE_MODEL}, with all but the experts in BF16. vLLM's own "
-        "speed at batch 1 has differed by 8% between runs, for no cause that we have found."
+        f"Tokens a second of {HEADLINE_MODEL}, with all but the experts in BF16"
+        f"{absent(served(cards))}. vLLM's own speed at batch 1 has differed by 8% between runs, "
+        "for no cause that we have found."
     )
     return ["## In vLLM 0.35", note, table(head, lines, 3)]
 
@@ -189,10 +192,12 @@ def headline(stored: dict[str, Cards]) -> str:
     ]
     if speeds:
         parts.append(f"Through `generate`, Qwen3-30B-A3B decodes {' and '.join(speeds)}.")
-    for (card, weights), (stock, ours) in served(stored.get("vllm", {})).items():
-        one, _, many, prefill = (f"{ours[field] / stock[field]:.2f}x" for field in SERVED)
-        parts.append(
-            f"In vLLM 0.35 on an {card}, Qwen3-30B-A3B in {weights} runs {one} as fast at "
-            f"batch 1, {many} at batch 64 and {prefill} in prefill, against {opponent(stock)}."
-        )
+    if pairs := served(stored.get("vllm", {})):
+        lines = [
+            [*kind, stock["experts"], *(f"{ours[field] / stock[field]:.2f}" for field in SERVED)]
+            for kind, (stock, ours) in pairs.items()
+        ]
+        head = "Card", "Weights", "Speed over", *map(str.capitalize, SERVED)
+        parts.append(f"In vLLM 0.35, against its own experts{absent(pairs)}:")
+        parts.append(table(head, lines, 3))
     return "\n\n".join(parts)
