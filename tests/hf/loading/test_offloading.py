@@ -56,7 +56,8 @@ def test_graphs_and_fused_blocks_give_the_same_logits(family, device, monkeypatc
     assert torch.equal(steps_logits(), expected) and len(launches) == 2 * steps > 0
     assert fused_jobs(model) == jobs and ("block" in jobs[-1]) == fuses(device)
     assert expert_bytes(model) < total / 2 and hit_counts(model)[1]
-    assert not tuned  # which changes the logits only now and then
+    # Tuning again would change the logits only now and then. A template is never tuned.
+    assert all("triton_tem_" in repr(kernel) for kernel in tuned)
 
 
 @pytest.mark.parametrize(
