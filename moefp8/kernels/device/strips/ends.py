@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Float32, Int32, cute, select_
+from cutlass import Constexpr, Float32, Int32, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK, round_up
 from moefp8.kernels.config.spec import StripSpec
@@ -36,8 +36,9 @@ def added_to(spec: StripSpec, job: Any, column: Int32, where: Any) -> Float32:
     return numerics.load_float(row, column, kind, where & (job.added != 0))
 
 
+@cute.jit
 def store_sum(
-    spec: StripSpec,
+    spec: Constexpr[StripSpec],
     job: Any,
     rows: Int32,
     experts: Int32,
@@ -46,18 +47,25 @@ def store_sum(
     column: Int32,
     where: Any,
 ) -> None:
-    """For a warp. `rows` has a bias and a sum for each rank and each of 16 columns.
+    """For a warp. `rows` has a bias and a sum for each rank and each of 16 columns."""
+    total = Float32(0)
+    if experts <= MAX_TOP_K // 2:  # the block's next strip waits for this chain
+        total = _weighted_sum(rows, experts, gate, MAX_TOP_K // 2)
+    else:
+        total = _weighted_sum(rows, experts, gate, MAX_TOP_K)
+    both = numerics.plus(numerics.through(total, spec.dtype), added)
+    _store(job, spec.dtype, column, Float32(select_(job.added != 0, both, total)), where)
 
-    As in `combine`: the biases and then the rows, in slot order. Ranks to spare add zeros.
-    """
-    first, ranks = rows + cute.arch.lane_idx() % ROWS * 8, range(MAX_TOP_K)
+
+def _weighted_sum(rows: Int32, experts: Int32, gate: Float32, most: int) -> Float32:
+    """As in `combine`: the biases and then the rows, in slot order. Ranks to spare add zeros."""
+    first, ranks = rows + cute.arch.lane_idx() % ROWS * 8, range(most)
     pairs = [ptx.load(first + rank * ROWS * 8, Float32, 2, rank < experts) for rank in ranks]
     gates, total = [cute.arch.shuffle_sync(gate, rank) for rank in ranks], Float32(0)
     for values in zip(*pairs, strict=True):
         for value, weight in zip(values, gates, strict=True):
             total = numerics.fma(value, weight, total)
-    both = numerics.plus(numerics.through(total, spec.dtype), added)
-    _store(job, spec.dtype, column, Float32(select_(job.added != 0, both, total)), where)
+    return total
 
 
 def _store(job: Any, dtype: str, index: Int32, value: Float32, where: Any) -> None:
