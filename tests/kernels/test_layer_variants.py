@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from formulas import assert_layer_close
 from helpers import random_batch, random_experts, same_bits
 from launches import (
@@ -15,11 +16,11 @@ from launches import (
     random_module,
     random_strips,
 )
-from variants import BANDED, GATHERING, STRIPS, forced, name
+from variants import BANDED, DOWN, GATHERING, STRIPS, forced, name
 
 from moefp8 import reference
 from moefp8.kernels import layer
-from moefp8.kernels.config.spec import BF16
+from moefp8.kernels.config.spec import BF16, TALL
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.form import form_of
 
@@ -43,6 +44,17 @@ def test_every_variant_gives_the_twins_result_and_the_same_bits(first):
         second = seconds[(len(shapes) * GATHERING.index(first) + i) % len(seconds)]
         choices = forced(first, 6, counted=i % 2 == 0), forced(second, 132, counted=i < 2)
         check_layer(module, batch, choices)
+
+
+@pytest.mark.parametrize("second", [spec for spec in DOWN if spec.tile_m == TALL], ids=name)
+def test_the_tallest_tile_gives_the_same_bits_at_each_width(second):
+    rows = torch.tensor([*second.widths, 1, 129, 255, 257], device="cuda")
+    rng = random.Random(name(second))
+    first = rng.choice([spec for spec in GATHERING if second in downs(spec)])
+    module = random_module(first, rng, len(rows), 704, 1856)
+    x, _, gates = random_batch(module, int(rows.sum()), top_k=1)
+    ids = torch.repeat_interleave(rows)[:, None]
+    check_layer(module, (x, ids, gates), (forced(first, 132, True), forced(second, 6, True)))
 
 
 @pytest.mark.parametrize("spec", STRIPS, ids=name)

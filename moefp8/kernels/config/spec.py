@@ -21,6 +21,7 @@ WARPGROUP = 128
 MMA_ROWS = 64  # the side of a WGMMA that has a fixed size
 BOX_ROWS = 128  # of weights, that one TMA load brings
 WIDE = 128  # the token tile that is not swapped
+TALL = 256  # the token tile whose weights become FP8 once, for two products
 SHARED_BYTES = 232_448  # the most that one Hopper block may have
 PORTABLE_SHARED_BYTES = 101_376  # and one block on any consumer card
 RESERVED = 1024  # bytes of shared memory that each block costs beyond its own
@@ -76,7 +77,8 @@ class GemmSpec:
     def __post_init__(self) -> None:
         widths = (128,) if self.activates else (64, 128, 256) if self.swapped else (128, 256)
         known = self.columns in widths or self.shares_gates
-        if self.tile_m not in (8, 16, 32, 64, WIDE) or not known:
+        tall = self.tile_m == TALL and self.expands and self.operand == "fp8" and self.passes == 1
+        if not (known and (tall or self.tile_m in (8, 16, 32, 64, WIDE))):
             raise ValueError(f"there is no kernel with the tile of {self}")
         if self.depth > 1 and not self.swapped:
             raise ValueError(f"a wide tile has depth 1, got {self}")
@@ -165,13 +167,19 @@ class GemmSpec:
     def widths(self) -> range:
         """In tokens, of the products that it has code for. Expanding takes as long as 32 do."""
         least = min(32, self.group_tokens) if self.expands else self.run
-        coarse = self.tile_m == WIDE and self.operand == "fp8"  # whose code for each is long
+        coarse = self.tile_m >= WIDE and self.operand == "fp8"  # whose code for each is long
         return range(least, self.group_tokens + 1, min(self.run, 32 if coarse else 16))
 
     @property
     def shifts_registers(self) -> bool:
         """Whether the loaders give theirs to the math warps."""
         return self.tile_m >= (MMA_ROWS if self.expands else WIDE)
+
+    @property
+    def loader_registers(self) -> int:
+        """Those that they keep. A wide tile that expands to FP8 needs all that they can spare."""
+        needy = self.expands and self.operand == "fp8" and self.tile_m == WIDE and self.passes > 1
+        return 56 if self.gather else 24 if needy else 40
 
     @property
     def weight_row_bytes(self) -> int:
@@ -187,6 +195,17 @@ class GemmSpec:
     def scaled_tokens(self) -> int:
         """The scales of tokens in a stage."""
         return self.depth * self.tile_m * (self.operand == "fp8")
+
+    @property
+    def scales_at_once(self) -> int:
+        """Of tokens, that a thread of a swapped tile reads. It has two of every eight tokens."""
+        return 4 if self.expands and self.tile_m >= 16 else 2
+
+    def scale_slot(self, token: int) -> int:
+        """Where a stage has a token's scale, so that a thread's are side by side."""
+        if self.scales_at_once == 2:
+            return token
+        return token & ~14 | (token & 6) << 1 | (token & 8) >> 2
 
     def plane_bytes(self, count: int | None = None) -> int:
         """In a stage: of the first `count` planes, or of all."""

@@ -6,6 +6,7 @@ from moefp8.core.constants import SCALE_BLOCK, ceil_div
 from moefp8.kernels.config.spec import (
     GATED,
     MMA_ROWS,
+    TALL,
     UNGATED,
     WIDE,
     Epilogue,
@@ -20,13 +21,15 @@ TOKEN_TILES = (8, 16, 32, 64, WIDE)
 PORTABLE_TILES = (16, 32, 64)
 TILE_ROWS = 24  # what a tile costs beyond its weights, in rows of them
 PORTABLE_TILE_ROWS = 160  # there every warp loads the tokens, however narrow the tile
+EXPANDING = 130  # what expanding a tile's weights to FP8 costs, in tokens
+LONG = 2048  # channels, below which the tallest tile's ends cost what its steps save
 FEWEST_STAGES = 4
 HOT = 2.2  # deviations from the mean rows: for more, a second tile costs less than taller ones
 
 
 def spec(form: Form, tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool) -> GemmSpec:
     """The deepest stage of which there is room for enough."""
-    depth = max(256 // tile_n, 1 if tile_m == WIDE else 2)
+    depth = 1 if tile_m == TALL else max(256 // tile_n, 1 if tile_m == WIDE else 2)
     own = GemmSpec(tile_m, tile_n, "none", epilogue, gather, depth, 12, False, *form[2:])
     while own.stages < FEWEST_STAGES and own.depth > 1:
         own = replace(own, depth=own.depth // 2)
@@ -53,6 +56,7 @@ def variants(form: Form, epilogue: Epilogue, gather: bool, loop: Loop = "hopper"
         widths = [SCALE_BLOCK if epilogue == UNGATED else 2 * SCALE_BLOCK]
         return [spec(form, m, n, epilogue, gather) for m in TOKEN_TILES for n in widths]
     tiles = [(m, n) for m in TOKEN_TILES for n in (MMA_ROWS, 128, 256) if n > MMA_ROWS or m <= 16]
+    tiles += [(TALL, 128)] * (form.operand == "fp8")
     return [spec(form, *tile, epilogue, gather) for tile in tiles]
 
 
@@ -63,13 +67,15 @@ def pick(
     mean = shape.height(0)
     hot = min(shape.most, mean + HOT * mean**0.5)
     specs = variants(form, epilogue, gather, loop)
-    tile_m = next((own.tile_m for own in specs if own.tile_m >= hot), specs[-1].tile_m)
-    # Where the shortest tile is only narrow, the next one stands for its wide form.
-    tallest = tile_m if loop == "hopper" else max(tile_m, PORTABLE_TILES[0])
-    overhead = TILE_ROWS if loop == "hopper" else PORTABLE_TILE_ROWS
+    specs = [own for own in specs if own.tile_m < TALL or shape.k >= LONG]
+    tallest = next((own.tile_m for own in specs if own.tile_m >= hot), specs[-1].tile_m)
+    shortest, overhead = min(tallest, WIDE), TILE_ROWS
+    if loop != "hopper":  # the shortest tile is only narrow, and the next stands for its wide form
+        tallest, overhead = max(tallest, PORTABLE_TILES[0]), PORTABLE_TILE_ROWS
 
-    def cost(choice: GemmSpec) -> int:
-        tiles = shape.active * ceil_div(int(mean), tile_m) * ceil_div(shape.n, choice.columns)
-        return ceil_div(tiles, sms) * (choice.tile_n + overhead)
+    def cost(choice: GemmSpec) -> float:
+        height = ceil_div(int(mean), choice.tile_m)
+        tiles = shape.active * height * ceil_div(shape.n, choice.columns)
+        return ceil_div(tiles, sms) * (choice.tile_n + overhead) * (EXPANDING + mean / height)
 
-    return min((own for own in specs if tile_m <= own.tile_m <= tallest), key=cost)
+    return min((own for own in specs if shortest <= own.tile_m <= tallest), key=cost)

@@ -7,8 +7,11 @@ from variants import everything, name
 
 from moefp8.core.formats import FORMATS
 from moefp8.kernels.config import pairs, tiles
-from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
+from moefp8.kernels.config.spec import BF16, MMA_ROWS, SWIGLU, TALL, WIDE, GemmSpec
 from moefp8.kernels.config.staging import STAGINGS, STEP, dealt
+from moefp8.kernels.tuning import expanding_choice
+from moefp8.kernels.tuning.costs import Shape
+from moefp8.kernels.tuning.form import Form
 
 BF16_GEMMS = [
     spec
@@ -37,6 +40,22 @@ def test_dealing_gives_each_thread_its_own_channels_where_the_mma_reads_them():
         assert dealt(channel) == 16 * (2 * word + i // 4) + 4 * q + i % 4
         assert dealt(channel, mixed=True) == dealt(channel - i + (0, 4, 1, 5, 2, 6, 3, 7).index(i))
         assert dealt(channel, "bf16") == 8 * (4 * word + i % 4) + 2 * q + i // 4
+
+
+def test_a_threads_token_scales_lie_side_by_side():
+    spec = GemmSpec(64, 256, weights="mxfp4")
+    for group, q in itertools.product(range(0, 128, 16), range(4)):
+        own = [group + 8 * j + 2 * q + i for j in range(2) for i in range(2)]
+        assert list(map(spec.scale_slot, own)) == [group + 4 * q + i for i in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("experts", "rows", "k", "tile_m"),
+    [(64, 300, 4096, TALL), (64, 100, 4096, WIDE), (64, 300, 512, WIDE), (1, 256, 4096, WIDE)],
+)
+def test_the_tallest_tile_is_for_many_long_rows_that_fill_the_card(experts, rows, k, tile_m):
+    shape, form = Shape(experts, experts * rows, 4096, 2048, k), Form(SWIGLU, weights="int4")
+    assert expanding_choice.pick(form, shape, BF16, False, 132).tile_m == tile_m
 
 
 @pytest.mark.parametrize("spec", BF16_GEMMS, ids=name)

@@ -126,16 +126,16 @@ def has_bias(spec: GemmSpec) -> bool:
     return spec.epilogue.activation in ("gated", "ungated")
 
 
-def _lane(spec: GemmSpec) -> Int32:
-    """Beside a bias, there are no registers to keep a wide tile's addresses from tile to tile."""
+def lane_of(spec: GemmSpec) -> Int32:
+    """A wide tile that expands, or has a bias, has no registers to keep addresses for the next."""
     lane = cute.arch.lane_idx()
-    return ptx.pinned(lane) if has_bias(spec) and spec.tile_m == WIDE else lane
+    return ptx.pinned(lane) if (has_bias(spec) or spec.expands) and spec.tile_m == WIDE else lane
 
 
 def prefetch_bias(spec: GemmSpec, out: Output, tile: Tile) -> None:
     """At a tile's start, so that its end does not wait for memory."""
     if has_bias(spec):
-        lane, bias = _lane(spec), out.bias
+        lane, bias = lane_of(spec), out.bias
         column = tile.column + lane % 4 * WARP
         index = column + lane // 4 * out.n
         address = bias.address + tile.expert * bias.stride
@@ -166,7 +166,7 @@ def _activated(
 
 
 def _add_bias(spec: GemmSpec, out: Output, tile: Tile, part: Part, registers: list) -> None:
-    lane = _lane(spec)
+    lane = lane_of(spec)
     if spec.swapped:
         for half, values in enumerate(registers):
             own = [bias_of(out, tile, half, part.warp * 16 + lane // 4 + 8 * r) for r in range(2)]
@@ -198,7 +198,7 @@ def wide_activation(
 
     The result's rows must be padded to whole scale blocks.
     """
-    lane, half = _lane(spec), MMA_ROWS // 2
+    lane, half = lane_of(spec), MMA_ROWS // 2
     parts = [values]
     if spec.gated:
         parts = [[v for i, v in enumerate(values) if i // half % 2 == up] for up in range(2)]
@@ -248,7 +248,7 @@ def swapped_store(
 
     The result's rows must be padded to whole 8 bytes.
     """
-    lane, size, per_pass = cute.arch.lane_idx(), SIZE[spec.out], len(values) // spec.passes
+    lane, size, per_pass = lane_of(spec), SIZE[spec.out], len(values) // spec.passes
     first = tile.column + part.first_pass * MMA_ROWS + part.warp % 4 * 16
     start = out.matrix.address + group_of(problem, tile) * out.matrix.group_stride
     for i in range(0, len(values), 4):
@@ -279,7 +279,7 @@ def swapped_activation(
     spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]
 ) -> None:
     """Each of the eight warps has 16 of a token's 128 channels."""
-    warp, lane, half = part.warp, _lane(spec), len(values) // spec.passes
+    warp, lane, half = part.warp, lane_of(spec), len(values) // spec.passes
     h = _activated(
         spec, out, tile, part, [values[i : i + half] for i in range(0, len(values), half)]
     )

@@ -13,7 +13,7 @@ from cutlass import Constexpr, Float32, Int32, cute
 from moefp8.kernels.config.spec import MMA_ROWS, WIDE, GemmSpec
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import pipeline
-from moefp8.kernels.device.gemm.epilogues import Output, Part
+from moefp8.kernels.device.gemm.epilogues import Output, Part, lane_of
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
 from moefp8.kernels.device.isa import mma, ptx
 from moefp8.kernels.device.isa import tops as running
@@ -22,15 +22,17 @@ from moefp8.kernels.device.isa.numerics import fma, times
 OVERLAPPED = 48  # tokens, up to which a short tile has registers for two products
 
 
-def _row(part: Part, p: int) -> Int32:
-    """The first of this thread's two rows in a stage. The other is 8 further."""
-    return (part.first_pass + p) * MMA_ROWS + part.warp % 4 * 16 + cute.arch.lane_idx() // 4
+def _first_row(part: Part, p: int) -> Int32:
+    """Of this warp's 16 in a stage. Each four lanes have one, and the one that is 8 further."""
+    return (part.first_pass + p) * MMA_ROWS + part.warp % 4 * 16
 
 
 def _scales(spec: GemmSpec, b: Any, stage: Stage, part: Part, d: int, p: int) -> Any:
+    row = _first_row(part, 0) + cute.arch.lane_idx() // 4
+
     def entry(index: int, j: int = 0) -> Int32:
         size = spec.staging.planes[index].size
-        own = pipeline.entry(spec, b, stage, index, _row(part, 0), d, j) + p * MMA_ROWS * size
+        own = pipeline.entry(spec, b, stage, index, row, d, j) + p * MMA_ROWS * size
         upper, lower = (ptx.load_low(own + r * size, 8 * size) for r in (0, 8))
         return upper | lower << 16
 
@@ -38,8 +40,7 @@ def _scales(spec: GemmSpec, b: Any, stage: Stage, part: Part, d: int, p: int) ->
 
 
 def _codes(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int) -> list[list[Int32]]:
-    row = part.first_pass * MMA_ROWS + part.warp % 4 * 16
-    own = stage.weights + row * spec.weight_row_bytes + cute.arch.lane_idx() * 16
+    own = stage.weights + _first_row(part, 0) * spec.weight_row_bytes + cute.arch.lane_idx() * 16
     own += (d * spec.tile_n + p * MMA_ROWS) * spec.weight_row_bytes
     return [ptx.load(own + r * 8 * spec.weight_row_bytes, count=4) for r in range(2)]
 
@@ -55,10 +56,11 @@ def first_tops(spec: GemmSpec) -> Any:
 
 def units(spec: GemmSpec, b: Any, out: Output, tile: Tile, part: Part) -> list[list[Any]]:
     """For each pass and row, where the format has a factor for each."""
+    row_of_eight = lane_of(spec) // 4
 
     def unit(p: int, further: int) -> Any:
-        within = part.warp * 16 + cute.arch.lane_idx() // 4 if spec.gated else _row(part, p)
-        row = tile.column + within + further
+        within = part.warp * 16 if spec.gated else _first_row(part, p)
+        row = tile.column + within + row_of_eight + further
         return formats.unit(spec, b, tile.expert, p * spec.gated * out.n + row, row < out.n)
 
     return [[unit(p, further) for further in (0, 8)] for p in range(spec.passes)]
@@ -77,9 +79,8 @@ def step(
     pipeline.release(spec, stage)
 
 
-def _start(spec: GemmSpec, stage: Stage, d: int, codes: list, found: list, width: int) -> list:
-    tokens = mma.descriptor(stage.tokens) + d * spec.tile_m * 8
-    return mma.start_product_of(formats.operand(spec, codes, found), tokens, width)
+def _tokens(spec: GemmSpec, stage: Stage, d: int, first: int = 0) -> Int32:
+    return mma.descriptor(stage.tokens) + (d * spec.tile_m + first) * 8
 
 
 def _overlapped(
@@ -99,7 +100,8 @@ def _overlapped(
         (d, p), scales = work[j]
         own = None if history is None else history[spec.passes + j]
         found = module.fp8_factors(tables, own, scales, b)
-        return _start(spec, stage, d, _codes(spec, stage, part, d, p), found, width)
+        operand = formats.operand(spec, _codes(spec, stage, part, d, p), found)
+        return mma.start_product_of(operand, _tokens(spec, stage, d), width)
 
     ahead = start(0)
     for j, ((d, p), _) in enumerate(work):
@@ -132,16 +134,20 @@ def _any_rises(tops: list[Int32], exponents: list[Int32]) -> Any:
 def _in_turn(
     spec: GemmSpec, b: Any, sums: Any, tops: Any, part: Part, stage: Stage, work: list, width: int
 ) -> None:
+    """More tokens than the registers have room for take two products of one operand."""
     module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
-    codes = _codes(spec, stage, part, *work[0][0])
+    codes, size = _codes(spec, stage, part, *work[0][0]), width if width <= WIDE else width // 2
     for j, ((d, p), scales) in enumerate(work):
         if tops is not None:
             _raise_tops(spec, sums, tops, p, module.exponents(scales, b), width)
         found = module.fp8_factors(tables, None if tops is None else tops[p], scales, b)
-        product = mma.finish_products(_start(spec, stage, d, codes, found, width))
-        if j + 1 < len(work):  # into the registers that the operand has just left
-            codes = _codes(spec, stage, part, *work[j + 1][0])
-        _add(spec, sums, stage, d, p, product)
+        operand, product = formats.operand(spec, codes, found), list[Float32]()
+        for first in range(0, width, size):
+            product = mma.start_product_of(operand, _tokens(spec, stage, d, first), size, product)
+            product = mma.finish_products(product)
+            if j + 1 < len(work) and first + size == width:  # where the operand has just been
+                codes = _codes(spec, stage, part, *work[j + 1][0])
+            _add(spec, sums, stage, d, p, product, first)
 
 
 @cute.jit
@@ -165,13 +171,17 @@ def _multiply(spec: GemmSpec, sums: Any, p: int, width: int, rows: list[Float32]
         sums[at] = times(sums[at], rows[i // 2 % 2])
 
 
-def _add(spec: GemmSpec, sums: Any, stage: Stage, d: int, p: int, product: list[Float32]) -> None:
-    own = stage.token_scales + cute.arch.lane_idx() % 4 * 8
-    for first in range(0, len(product), 4):
-        tokens = ptx.load(own + (d * spec.tile_m + 2 * first) * 4, Float32, 2)
-        for i in range(first, first + 4):
-            at = p * spec.tile_m // 2 + i
-            sums[at] = fma(product[i], tokens[i % 2], sums[at])
+def _add(
+    spec: GemmSpec, sums: Any, stage: Stage, d: int, p: int, product: list[Float32], first: int = 0
+) -> None:
+    """The product is of the tokens from `first` on."""
+    count = spec.scales_at_once
+    own = stage.token_scales + cute.arch.lane_idx() % 4 * 4 * count
+    for start in range(0, len(product), 2 * count):
+        tokens = ptx.load(own + (d * spec.tile_m + first + 2 * start) * 4, Float32, count)
+        for i in range(2 * count):
+            at = (p * spec.tile_m + first) // 2 + start + i
+            sums[at] = fma(product[start + i], tokens[i // 4 * 2 + i % 2], sums[at])
 
 
 def last_units(spec: GemmSpec, tops: Any) -> list[list[Float32]]:

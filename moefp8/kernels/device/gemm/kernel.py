@@ -74,7 +74,6 @@ def _take_roles(
 ) -> None:
     warp = cute.arch.warp_idx()
     math_warps = spec.math_groups * WARPGROUP // WARP
-    producer_registers = 56 if spec.gather else 40
     if warp == 0:
         if ptx.is_one_lane():
             pipeline.initialise(spec)
@@ -86,13 +85,13 @@ def _take_roles(
 
     if warp < math_warps:
         if cutlass.const_expr(spec.shifts_registers):
-            cute.arch.setmaxregister_increase((REGISTERS - producer_registers) // 2)
+            cute.arch.setmaxregister_increase((REGISTERS - spec.loader_registers) // 2)
         if warp == 0:
             weight_loader.prefetch_weights(spec, problem, b)
         mainloop.multiply(spec, problem, b, out, warp)
     else:
         if cutlass.const_expr(spec.shifts_registers):
-            cute.arch.setmaxregister_decrease(producer_registers)
+            cute.arch.setmaxregister_decrease(spec.loader_registers)
         role = warp - math_warps
         if role == 0:
             if cute.arch.block_idx()[0] % spec.cluster == 0:

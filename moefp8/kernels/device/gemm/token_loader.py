@@ -148,7 +148,8 @@ def _copy_token_scales(
         i = thread + turn * TOKEN_THREADS
         real = (i % spec.tile_m < tile.rows) & within_k(spec, problem, step, i // spec.tile_m)
         inside = i < total if total % TOKEN_THREADS else None
-        ptx.copy(stage.token_scales + i * 4, addresses[turn], 4, real, where=inside)
+        target = stage.token_scales + spec.scale_slot(i) * 4
+        ptx.copy(target, addresses[turn], 4, real, where=inside)
         addresses[turn] = ptx.stepped(addresses[turn], spec.depth * a.scale_block_stride)
 
 

@@ -13,11 +13,15 @@ def table(factor: Float32) -> list[Int32]:
 
 
 def looked_up(codes: Int32, table: list[Int32]) -> list[Int32]:
-    """Two words of FP8: magnitudes from the table, and signs from the codes' top bits."""
+    """Two words of FP8: magnitudes from the table, and signs from the codes' top bits.
+
+    The dot product is a shift by 16 that runs beside the logic unit, which bounds short tiles.
+    """
     text = """{ .reg .b32 index, even, signs;
         and.b32 index, $2, 0x77777777; shl.b32 even, $2, 4;
         prmt.b32 signs, even, $2, 0x7362; prmt.b32 even, even, $2, 0x5140;
-        prmt.b32 $0, $3, $4, index; shr.u32 index, index, 16; prmt.b32 $1, $3, $4, index;
+        prmt.b32 $0, $3, $4, index; dp2a.lo.u32.u32 index, index, 256, 0;
+        prmt.b32 $1, $3, $4, index;
         lop3.b32 $0, $0, even, 0x80808080, 0xF8; lop3.b32 $1, $1, signs, 0x80808080, 0xF8; }"""
     return ptx.asm(text, codes, *table, outputs=[Int32] * 2, pure=True)
 

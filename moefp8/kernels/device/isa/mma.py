@@ -64,7 +64,9 @@ def start_products(
     return asm("\n".join(lines), *inputs, outputs=[Float32] * total, in_place=len(over))
 
 
-def start_product_of(words: Sequence[Int32], tokens: Int32, n: int) -> list[Float32]:
+def start_product_of(
+    words: Sequence[Int32], tokens: Int32, n: int, over: Sequence[Float32] = ()
+) -> list[Float32]:
     """`start_products` for one product, whose [64, 128] operand is in 16 words of each thread."""
     size = n // 2
     lines = ["{ .reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
@@ -76,7 +78,9 @@ def start_product_of(words: Sequence[Int32], tokens: Int32, n: int) -> list[Floa
             f"{registers(size + 1 + 4 * step, 4)}, b, {int(step > 0)}, 1, 1;"
         )
     lines.append("wgmma.commit_group.sync.aligned; }")
-    return asm("\n".join(lines), tokens, *words, outputs=[Float32] * size)
+    return asm(
+        "\n".join(lines), tokens, *words, *over, outputs=[Float32] * size, in_place=len(over)
+    )
 
 
 def add_products(
