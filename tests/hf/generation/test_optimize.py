@@ -100,13 +100,14 @@ def test_each_kind_of_layer_is_compiled_once_for_one_row_for_a_few_and_for_many(
     compiled = torch.compile(replica.forward, backend=backend, fullgraph=True, dynamic=False)
     monkeypatch.setattr(replica, "compiled_forward", lambda one_token: compiled)
     fast, plain = pair(num_hidden_layers=3)
-    # The cursors, RoPE and the last norm are compiled too: for one row, and for any more.
+    # So are the cursors, which share out the keys. RoPE and the last norm are for one row, or more.
     few = ([4, 14], 8), ([33] * jobs.TOKENS, 8)
-    for lengths, expected in (([13], 4), ([40], 4), *few, ([4, 14, 9] * 3, 9), ([33] * 11, 9)):
+    for lengths, expected in (([13], 4), ([40], 4), *few, ([4, 14, 9] * 3, 10), ([33] * 11, 10)):
         inputs = prompts(lengths)
         assert_same_logits(forced(fast, inputs, 5), forced(plain, inputs, 5))
         assert len(graphs) == expected
     assert sum("moefp8.route" in graph for graph in graphs) == 3
+    assert sum("_firsts" in graph and "moefp8" not in graph for graph in graphs) == 3
     held = weakref.ref(fast.model.layers[0].mlp.experts.down_proj)
     del fast
     gc.collect()
