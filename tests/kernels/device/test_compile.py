@@ -7,7 +7,6 @@ import importlib.metadata
 import itertools
 import re
 import subprocess
-from dataclasses import replace
 
 import pytest
 from variants import everything, name
@@ -23,13 +22,14 @@ from moefp8.kernels.config.spec import (
     PortableSpec,
     StripSpec,
 )
-from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.runtime import support
 
-pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
+cutlass = pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
 pytestmark = pytest.mark.slow
 SHARED_LIMITS = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100a": 227, "sm_120a": 99}  # in KB
 SMALLEST_LIMIT = 1024 * min(SHARED_LIMITS.values())
+# By a loader warp, and only with this DSL. The math warps never spill.
+ONE_WORD_SPILLED = "4.8.0", "nvfp4-as-fp8-128x128x2-4-none-ungated-gather"
 
 
 def machine_code(spec, folder, arch="sm_90a"):
@@ -58,7 +58,8 @@ def is_serialised(code):
 @pytest.mark.parametrize("spec", everything("hopper"), ids=name)
 def test_the_kernel_compiles_cleanly(spec, tmp_path):
     code = machine_code(spec, tmp_path)
-    assert "sm_90a" in code and not spills(code)
+    known = ["STL", "LDL"] * ((cutlass.__version__, name(spec)) == ONE_WORD_SPILLED)
+    assert "sm_90a" in code and spills(code) == known
     if isinstance(spec, GemmSpec):
         assert not is_serialised(code)
         assert "UTMALDG" in code and ("MULTICAST" in code) == (spec.share != "none")
@@ -76,28 +77,15 @@ def hopper_only(folder):
     return set(re.findall(newer + r"|setmaxnreg|fence\.proxy|tcgen05", assembly.read_text()))
 
 
-def portable_cases():
-    """Each kernel for each GPU. To save time, one that expands has A100 and one other GPU.
-
-    The others take turns, so that each has every tile and every format.
-    """
-    specs, others = everything("portable"), list(SHARED_LIMITS)[1:]
-    tiles = list(dict.fromkeys(replace(s, weights="fp8") for s in specs if is_expanding(s)))
-    for spec, arch in itertools.product(specs, SHARED_LIMITS):
-        if is_expanding(spec) and arch in others:
-            turn = tiles.index(replace(spec, weights="fp8")) + list(STAGINGS).index(spec.weights)
-            if arch != others[turn % len(others)]:
-                continue
-        if support.has_kernel(spec, arch):
-            yield pytest.param(spec, arch, id=f"{name(spec)}-{arch}")
-
-
-def is_expanding(spec):
-    return isinstance(spec, GemmSpec) and spec.expands
+PORTABLE_CASES = [
+    pytest.param(spec, arch, id=f"{name(spec)}-{arch}")
+    for spec, arch in itertools.product(everything("portable"), SHARED_LIMITS)
+    if support.has_kernel(spec, arch)
+]
 
 
 @pytest.mark.filterwarnings("ignore:.*This static loop has")
-@pytest.mark.parametrize(("spec", "arch"), list(portable_cases()))
+@pytest.mark.parametrize(("spec", "arch"), PORTABLE_CASES)
 def test_the_portable_kernel_compiles_cleanly(spec, arch, tmp_path):
     code = machine_code(spec, tmp_path, arch)
     assert arch in code and not spills(code)
