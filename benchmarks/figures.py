@@ -198,6 +198,6 @@ def headline(stored: dict[str, Cards]) -> str:
             for kind, (stock, ours) in pairs.items()
         ]
         head = "Card", "Weights", "Speed over", *map(str.capitalize, SERVED)
-        parts.append(f"In vLLM 0.35, against its own experts{absent(pairs)}:")
+        parts.append(f"Qwen3-30B-A3B in vLLM 0.35, against its own experts{absent(pairs)}:")
         parts.append(table(head, lines, 3))
     return "\n\n".join(parts)
