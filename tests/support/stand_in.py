@@ -25,7 +25,7 @@ def standing_in(spec):
     """A context in which this Spec compiles for Hopper."""
     from cutlass import Float32, Int32, cute
 
-    from moefp8.kernels.device.gemm import blackwell_loop
+    from moefp8.kernels.device.gemm.blackwell import loop as blackwell_loop
     from moefp8.kernels.device.isa import mma, ptx, tcgen05
 
     def note(address):

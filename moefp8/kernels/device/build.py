@@ -21,7 +21,8 @@ from moefp8.kernels.config.spec import (
     Spec,
     StripSpec,
 )
-from moefp8.kernels.device.gemm import blackwell_kernel, kernel
+from moefp8.kernels.device.gemm import kernel
+from moefp8.kernels.device.gemm.blackwell import kernel as blackwell_kernel
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.moe import activate, combine, normed_combine, quantize, route, sort
 from moefp8.kernels.device.projection import kernel as projection

@@ -13,7 +13,7 @@ from cutlass import AddressSpace, Constexpr, Float8E4M3FN, Float32, Int32, cute 
 from cutlass.cute import nvgpu  # noqa: E402
 from cutlass.utils import blackwell_helpers  # noqa: E402
 
-from moefp8.kernels.device.gemm import blackwell_loop  # noqa: E402
+from moefp8.kernels.device.gemm.blackwell import loop as blackwell_loop  # noqa: E402
 from moefp8.kernels.device.isa import mma, tcgen05  # noqa: E402
 
 WEIGHTS, TOKENS, TARGET = 0x400, 0x34400, 64

@@ -72,7 +72,7 @@ def test_the_stand_ins_compile_for_hopper(spec, tmp_path):
 
 
 def test_an_unbounded_wait_is_noticed(tmp_path, monkeypatch):
-    from moefp8.kernels.device.gemm import blackwell_kernel
+    from moefp8.kernels.device.gemm.blackwell import kernel as blackwell_kernel
 
     monkeypatch.setattr(blackwell_kernel, "PATIENCE", None)
     assert unbounded_waits(compiled(SPECS[0], "sm_100a", tmp_path)[0])
@@ -89,7 +89,8 @@ def test_a_missing_fence_is_noticed(fence, tmp_path, monkeypatch):
 @pytest.mark.parametrize("spec", SPECS[:5], ids=lambda spec: f"{spec.tile_m}-{spec.cluster}")
 def test_the_barriers_lie_apart_from_all_else_in_shared_memory(spec, monkeypatch):
     from moefp8.kernels.config.blackwell_spec import BUFFERS
-    from moefp8.kernels.device.gemm import blackwell_loop, pipeline
+    from moefp8.kernels.device.gemm import pipeline
+    from moefp8.kernels.device.gemm.blackwell import loop as blackwell_loop
     from moefp8.kernels.device.isa import ptx
 
     monkeypatch.setattr(ptx, "shared_memory", lambda: 0)

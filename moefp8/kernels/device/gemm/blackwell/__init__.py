@@ -1,0 +1,1 @@
+"""The GEMM on Blackwell's own tensor cores."""
