@@ -1,9 +1,11 @@
 """The interpreter notices faults that are planted in a kernel's PTX."""
 
+import itertools
 import re
 import sys
 
 import pytest
+import torch
 from formulas import assert_right
 from helpers import random_batch, random_experts
 
@@ -35,7 +37,7 @@ def plant(monkeypatch):
                 text, count = re.subn(pattern, replacement, text)
                 if not count:
                     pytest.fail(f"no {pattern} in {spec}")
-            return interpreter.kernel.interpreted(text, library, interpreter.bounds)
+            return interpreter.kernel.interpreted(text, library)
 
         monkeypatch.setattr(cache, "load", load)
 
@@ -52,6 +54,13 @@ def run():
 def test_a_change_that_is_no_fault_passes(plant):
     plant(r"nanosleep\.u32 \d+", "nanosleep.u32 1")
     run()
+
+
+def test_no_overrun_can_reach_another_tensor():
+    tensors = [torch.empty(64, device="cuda") for _ in range(8)]
+    starts = sorted(t.data_ptr() for t in tensors)
+    assert min(b - a for a, b in itertools.pairwise(starts)) > 2**36
+    assert tensors[0][3:].data_ptr() == tensors[0].data_ptr() + 12
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -11,14 +11,13 @@ import types
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from interpreter import kernel
+from interpreter import addresses, kernel
 from moefp8.kernels.runtime import cache, launch
+from moefp8.reference import quick
 
 GPU, MULTIPROCESSORS = torch.device("cuda", 0), 24
-_storages = {}  # by their address: all whose address has been asked for
 
 
 def pytest_addoption(parser):
@@ -28,6 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     capability = divmod(int(config.getoption("arch").removeprefix("sm_")), 10)
     card = types.SimpleNamespace(name="the interpreter", multi_processor_count=MULTIPROCESSORS)
+    card.memory_clock_rate, card.memory_bus_width, card.L2_cache_size = 0, 0, 2**25
     torch.version.cuda = torch.version.cuda or "13.0"
     torch.cuda.is_available = lambda: True
     torch.cuda.get_device_capability = lambda device=None: capability
@@ -36,17 +36,12 @@ def pytest_configure(config):
     torch.cuda.synchronize = torch.cuda.empty_cache = lambda device=None: None
     torch.cuda._lazy_init = lambda: pytest.skip("the interpreter has no streams or graphs")
     cache.load, launch.run = _load, _run
-
-
-def bounds():
-    for start in [start for start, (storage, _) in _storages.items() if storage.expired()]:
-        del _storages[start]
-    return [(start, start + size) for start, (_, size) in _storages.items()]
+    quick.suits = lambda x, layer: False  # its C function would get the card's addresses
 
 
 @functools.cache
 def _load(spec, arch):
-    return kernel.interpreted(*kernel.compiled(spec, arch), bounds)
+    return kernel.interpreted(*kernel.compiled(spec, arch))
 
 
 def _run(device, launches):
@@ -66,8 +61,7 @@ class _OnTheHost(TorchFunctionMode):
         if function is torch.Tensor.cuda:
             return args[0]
         if function is torch.Tensor.data_ptr:
-            storage = args[0].untyped_storage()
-            _storages[storage.data_ptr()] = StorageWeakRef(storage), storage.nbytes()
+            return addresses.on_the_card(args[0].untyped_storage(), function(args[0]))
         result = function(*map(moved, args), **{k: moved(v) for k, v in (kwargs or {}).items()})
         return GPU if isinstance(result, torch.device) and args and _is_host(args[0]) else result
 

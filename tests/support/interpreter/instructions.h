@@ -182,8 +182,9 @@ void shuffle(const Step& step, int whole_warp, Source source) {
   u32 values[LANES];
   EACH_LANE values[lane] = IN(u32, 1);
   EACH_LANE {
-    require(IN(s32, 3) == whole_warp && IN(u32, 4) == ALL, "only whole warps' shuffles are known");
-    int other = source(lane, IN(s32, 2) % LANES);
+    int clamp = IN(s32, 3) & 255, own = IN(s32, 3) >> 8;  // a segment's bits stay the lane's own
+    require(clamp == whole_warp && IN(u32, 4) == ALL, "only whole warps' shuffles are known");
+    int other = (source(lane, IN(s32, 2) % LANES) & ~own) | (lane & own);
     OUT(0, values[other < 0 ? lane : other]);
   }
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import tvm_ffi
 
-from interpreter import program
+from interpreter import addresses, program
 from moefp8.kernels.device.build import build
 from moefp8.kernels.runtime import cache
 
@@ -49,15 +49,15 @@ def compiled(spec, arch):
     return (kept / "kernel.ptx").read_text(), kept / "kernel.so"
 
 
-def interpreted(text, library, bounds):
-    """As `cache.load` gives it. `bounds()` lists the start and end of all that it may touch."""
+def interpreted(text, library):
+    """As `cache.load` gives it."""
     own = program.parse(text, opcode_of)
     launch = tvm_ffi.load_module(str(library))[cache.SYMBOL]
 
     def run(records, stream):
-        ends = np.array(bounds(), np.uint64)
+        tensors = np.array(addresses.table(), np.uint64)
         tables = own.code.ctypes, own.constants.ctypes, own.registers
-        machine().prepare(*tables, ends.ctypes, len(ends))
+        machine().prepare(*tables, tensors.ctypes, len(tensors))
         launch(records, stream)
         if fault := machine().last_fault().decode():
             raise RuntimeError(f"{fault}: `{own.lines[machine().last_instruction()]}` in {library}")

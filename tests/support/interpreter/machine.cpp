@@ -135,11 +135,11 @@ int opcode_of(const char* name) {
   return used.size() - 1;
 }
 
-// For the next launch. `bounds` has each tensor's start and end.
-void prepare(Instruction* code, u64* constants, int registers, u64* bounds, int count) {
+// For the next launch.
+void prepare(Instruction* code, u64* constants, int registers, Tensor* living, int count) {
   program = {code, constants, registers};
   tensors.clear(), fault.clear();
-  for (int i = 0; i < count; i++) tensors[bounds[2 * i + 1]] = bounds[2 * i];
+  for (int i = 0; i < count; i++) tensors[living[i].start + living[i].size] = living[i];
 }
 
 const char* last_fault() { return fault.c_str(); }

@@ -13,15 +13,18 @@ inline void require(bool holds, const char* otherwise) {
   if (!holds) throw std::runtime_error(otherwise);
 }
 
-inline std::map<u64, u64> tensors;  // from each one's end to its start
+struct Tensor {
+  u64 start, on_host, size;
+};
+inline std::map<u64, Tensor> tensors;  // by their ends
 inline std::vector<uint8_t> shared_bytes;
 
 inline void* global(u64 address, u32 size, u32 alignment) {
   auto tensor = tensors.upper_bound(address);
-  bool inside = tensor != tensors.end() && tensor->second <= address;
+  bool inside = tensor != tensors.end() && tensor->second.start <= address;
   require(inside && address + size <= tensor->first, "a global address is in no tensor");
   require(address % alignment == 0, "a global address is misaligned");
-  return reinterpret_cast<void*>(address);
+  return reinterpret_cast<void*>(address - tensor->second.start + tensor->second.on_host);
 }
 inline void* global(u64 address, u32 size) { return global(address, size, size); }
 
@@ -53,20 +56,20 @@ inline void arrive(u32 address) {
 struct Copies {
   struct Copy {
     u32 target, size, real;  // with no size, it arrives at the barrier `target`
-    u64 source;
+    void* source;
   };
   std::deque<Copy> queue;
   int arrivals = 0;
 
   void start(u32 target, u64 source, u32 size, u32 real) {
     require(real <= size, "a copy reads more than it writes");
-    if (real) global(source, real, size);
+    void* on_host = real ? global(source, real, size) : nullptr;
     std::memset(shared(target, size), POISON, size);
-    queue.push_back({target, size, real, source});
+    queue.push_back({target, size, real, on_host});
   }
 
   void arrive_later(u32 address) {
-    queue.push_back({address, 0, 0, 0});
+    queue.push_back({address, 0, 0, nullptr});
     arrivals++;
   }
 
@@ -74,7 +77,8 @@ struct Copies {
   void finish_some() {
     for (; !queue.empty() && queue.front().size; queue.pop_front()) {
       auto [target, size, real, source] = queue.front();
-      std::memcpy(std::memset(shared(target, size), 0, size), (void*)source, real);
+      std::memset(shared(target, size), 0, size);
+      if (real) std::memcpy(shared(target, size), source, real);
     }
     if (queue.empty()) return;
     arrive(queue.front().target);
