@@ -12,10 +12,10 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from moefp8.kernels.config.spec import BF16, WIDE, GemmSpec
+from moefp8.kernels.runtime.card import Card
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.costs import COSTS, Costs, Shape, estimate
 
-SMS = 132
 NEAR = 0.15  # a choice that is this much slower than the best counts half
 SHARED_ERROR = 0.75  # of an error that all of a shape's choices have, the part that is forgiven
 
@@ -34,9 +34,9 @@ def choices(row: dict) -> list[tuple[GemmSpec, bool, float]]:
     return found
 
 
-def errors(costs: Costs, shape: Shape, timed: list) -> np.ndarray:
+def errors(costs: Costs, card: Card, shape: Shape, timed: list) -> np.ndarray:
     measured = np.array([us for *_, us in timed])
-    error = np.log([estimate(spec, shape, SMS, costs, c) for spec, c, _ in timed] / measured)
+    error = np.log([estimate(spec, shape, card, costs, c) for spec, c, _ in timed] / measured)
     weights = 1 / (1 + ((measured / measured.min() - 1) / NEAR) ** 2)
     return np.sqrt(weights) * (error - SHARED_ERROR * np.average(error, weights=weights))
 
@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     rows = [row for file in parser.parse_args().files for row in json.loads(file.read_text())]
-    shapes = [(Shape(*row["shape"][:5], row["layout"] == "masked"), choices(row)) for row in rows]
+    shapes = [(Card(*row["card"]), Shape(*row["shape"]), choices(row)) for row in rows]
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
         costs = Costs(*np.exp(logarithms).tolist())

@@ -16,10 +16,12 @@ from cases import BLOCK
 from sections.gemm import L2_BUSTING_BYTES, Case, activations
 from timing import Call, gap_and_time, replay_time
 
-from moefp8 import kernels
+from moefp8 import FP8Tensor, kernels
 from moefp8.core.constants import ceil_div
 from moefp8.core.graphs import Graph, capture
 from moefp8.kernels.config.spec import BF16
+from moefp8.kernels.runtime import card
+from moefp8.kernels.runtime.card import Card
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.heuristics import NARROW, Choice, Shape
 
@@ -80,13 +82,13 @@ def label(choice: Choice) -> str:
     return f"{spec.tile_m}x{spec.tile_n} {spec.share}" + " counted" * choice.counted
 
 
-def choices(case: Case, pick: Choice, sms: int) -> dict[str, Choice]:
+def choices(case: Case, pick: Choice, gpu: Card) -> dict[str, Choice]:
     specs = [heuristics.wide(n, share, BF16) for n in (128, 256) for share in SHARES]
     heights = [m for m in NARROW if case.rows / 8 <= m <= max(8, 4 * case.rows)]
     specs += [heuristics.narrow(m, n, BF16, False) for m in heights for n in (64, 128, 256)]
     specs = [s for s in specs if not s.swapped or s in heuristics.candidates(BF16)]
     found = [
-        Choice(spec, sms - sms % spec.cluster, counted, pick.streamed)
+        pick._replace(spec=spec, blocks=gpu.sms - gpu.sms % spec.cluster, counted=counted)
         for spec in specs
         for counted in (False, True)
     ]
@@ -99,7 +101,7 @@ def weight_bytes() -> torch.Tensor:
     return block.to(torch.float8_e4m3fn).view(torch.uint8).repeat(16).view(torch.float8_e4m3fn)
 
 
-def measure(case: Case, sms: int) -> dict:
+def measure(case: Case, gpu: Card) -> dict:
     layout, groups, rows, n, k = case
     spread = 0.0 if layout == "dense" else 0.3
     sizes = (rows * (1 + spread * (2 * torch.rand(groups) - 1))).round().int()
@@ -108,28 +110,35 @@ def measure(case: Case, sms: int) -> dict:
     sets = max(2, ceil_div(int(L2_BUSTING_BYTES), groups * n * k))
     weights = weight_bytes()[: sets * groups * n * k].view(sets, groups, n, k)
     scales = torch.rand(groups, n // BLOCK, k // BLOCK, device="cuda") + 0.5
-    a, out = activations(lead, k), torch.empty(*lead, n, dtype=torch.bfloat16, device="cuda")
+    a = FP8Tensor(*activations(lead, k))
+    out = torch.empty(*lead, n, dtype=torch.bfloat16, device="cuda")
     sizes = (sizes if layout == "masked" else sizes.cumsum(0, dtype=torch.int32)).cuda()
 
     def call(b: torch.Tensor, choice: Choice) -> torch.Tensor:
         if layout == "dense":
-            kernels.gemm(a, (b[0], scales[0]), out, choice)
+            kernels.gemm(a, FP8Tensor(b[0], scales[0]), out, choice)
         elif layout == "masked":
-            kernels.masked_gemm(a, (b, scales), sizes, out, rows, choice)
+            kernels.masked_gemm(a, FP8Tensor(b, scales), sizes, out, rows, choice)
         else:
-            kernels.grouped_gemm(a, (b, scales), sizes, out, choice)
+            kernels.grouped_gemm(a, FP8Tensor(b, scales), sizes, out, choice)
         return out
 
     hinted = layout == "masked"
     shape = Shape(groups, groups * rows if hinted else total, lead[-1], n, k, hinted)
-    pick = heuristics.choose(shape, "bfloat16", sms)
-    options = choices(case, pick, sms)
+    pick = heuristics.choose(shape, "bfloat16", gpu)
+    options = choices(case, pick, gpu)
     calls = {name: [functools.partial(call, b, c) for b in weights] for name, c in options.items()}
     graphs = quick_graphs(calls)
     times = time_graphs(graphs, ROUNDS)
     finalists = [*sorted(times, key=times.get)[:FINALISTS], label(pick)]
     final = time_graphs({name: graphs[name] for name in finalists}, FINAL_ROUNDS)
-    return case._asdict() | {"shape": shape, "pick": label(pick), "us": times, "final": final}
+    return case._asdict() | {
+        "card": gpu,
+        "shape": shape,
+        "pick": label(pick),
+        "us": times,
+        "final": final,
+    }
 
 
 def report(rows: list[dict]) -> None:
@@ -175,9 +184,9 @@ def main() -> None:
     parser.add_argument("--json", help="also write the rows to this file")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
-    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    gpu = card.of(torch.device("cuda", 0))
     cases = random_cases(args.seed, args.flop)
-    rows = [measure(next(cases), sms) for _ in range(args.shapes)]
+    rows = [measure(next(cases), gpu) for _ in range(args.shapes)]
     if args.json:
         with open(args.json, "w") as file:
             json.dump(rows, file)

@@ -18,9 +18,9 @@ from moefp8.kernels.plans.call import Addresses, Sizes
 from moefp8.kernels.plans.grouped import GroupedPlan
 from moefp8.kernels.plans.strips import StripPlan
 from moefp8.kernels.rowwise import NO_ROUTING, route, routing_job
-from moefp8.kernels.runtime import cache, launch, memory, support
+from moefp8.kernels.runtime import cache, card, launch, memory, support
 from moefp8.kernels.runtime.cache import Kernel
-from moefp8.kernels.tuning import heuristics, strip_choice
+from moefp8.kernels.tuning import layer_choice, strip_choice
 from moefp8.kernels.tuning.form import Form, form_of
 from moefp8.kernels.tuning.heuristics import Choice
 from moefp8.kernels.tuning.strip_choice import StripChoice
@@ -64,7 +64,7 @@ def _plan(
     choices = (
         choices
         or strip_choice.choose(*sizes, sms, loop, form, dtype)
-        or heuristics.choose_layer(*sizes, sms, loop, form)
+        or layer_choice.choose(*sizes, card.of(device)._replace(sms=sms), loop, form)
     )
     if isinstance(choices, StripChoice):
         return StripPlan(sizes, form, dtype, choices), arch

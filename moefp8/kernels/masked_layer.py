@@ -10,7 +10,7 @@ from moefp8.kernels.config.arguments import MASKED
 from moefp8.kernels.extras import extras_of
 from moefp8.kernels.masked import masked_shape, real_rows
 from moefp8.kernels.plans.masked import COUNTER_BYTES, MaskedAddresses, MaskedPlan
-from moefp8.kernels.runtime import launch, memory, support
+from moefp8.kernels.runtime import card, launch, memory, support
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.form import form_of
 from moefp8.kernels.tuning.heuristics import Choice
@@ -30,8 +30,8 @@ def masked_experts(
     (experts, hidden, inter), capacity, device = layer.sizes, out.shape[1], out.device
     launch.check_index("x", "tiles", max(experts * capacity * blocks(inter), out.numel() // 512))
     shape = masked_shape(experts, capacity, expected_rows, inter, hidden)
-    sms, loop = launch.multiprocessors(device), support.path(device).loop
-    first = choice or heuristics.choose_masked(shape, form_of(layer), sms, loop)
+    gpu, loop = card.of(device), support.path(device).loop
+    first = choice or heuristics.choose_masked(shape, form_of(layer), gpu, loop)
     second = product.choose(MASKED, shape._replace(n=hidden, k=inter), out)
     plan = MaskedPlan(experts, capacity, hidden, inter, first, second)
     # Temporaries stay referenced until the launch, so that no other thread is given their memory.

@@ -9,7 +9,7 @@ from torch import Tensor
 from moefp8.core.formats import FP8Tensor
 from moefp8.kernels import first_use
 from moefp8.kernels.config.arguments import DENSE, LABELLED
-from moefp8.kernels.runtime import launch, memory, support
+from moefp8.kernels.runtime import card, launch, memory, support
 from moefp8.kernels.tuning import heuristics
 from moefp8.kernels.tuning.heuristics import Choice, Shape
 
@@ -60,11 +60,11 @@ def storable(
 
 def choose(layout: int, shape: Shape, out: Tensor) -> Choice:
     device, name = out.device, launch.FLOAT_NAMES[out.dtype]
-    sms, loop = launch.multiprocessors(device), support.path(device).loop
+    gpu, loop = card.of(device), support.path(device).loop
     if layout == LABELLED:
-        choice = heuristics.choose_labelled(shape, name, sms, loop)
+        choice = heuristics.choose_labelled(shape, name, gpu, loop)
     else:
-        choice = heuristics.choose(shape, name, sms, loop=loop)
+        choice = heuristics.choose(shape, name, gpu, loop=loop)
     first_use.check(choice.spec, device)
     return choice
 

@@ -36,6 +36,7 @@ def weighted_sum(
         y=y.data_ptr(),
         out=out.data_ptr(),
         band=band,
+        width=band,
     )
     finish = Finish(ids.data_ptr(), ids.element_size(), hidden, extras.norm_first, extras.norm_eps)
     spec = CombineSpec(launch.FLOAT_NAMES[dtype], form_of(layer).finish)

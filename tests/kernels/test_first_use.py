@@ -15,7 +15,8 @@ from moefp8.kernels import first_use, layer
 from moefp8.kernels.config.blackwell_spec import BUFFERS, BlackwellSpec
 from moefp8.kernels.config.spec import Epilogue
 from moefp8.kernels.runtime import cache, launch, support
-from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.runtime.card import Card
+from moefp8.kernels.tuning import heuristics, layer_choice
 from moefp8.kernels.tuning.blackwell_choice import variants
 
 CPU = torch.device("cpu")
@@ -48,6 +49,7 @@ def card(monkeypatch):
 
     monkeypatch.setattr(launch, "one", one)
     monkeypatch.setattr(launch, "multiprocessors", lambda device: 148)
+    monkeypatch.setattr("moefp8.kernels.runtime.card._memory", lambda device: (8e6, 2**27))
     monkeypatch.setattr(cache, "load", lambda spec, arch: spec)
     monkeypatch.setattr(support, "path", lambda device: support.Path("sm_100a", "blackwell"))
     monkeypatch.setattr(first_use, "_is_capturing", lambda device: card.capturing)
@@ -138,14 +140,15 @@ widths = st.integers(1, 8192)
 
 @given(st.integers(1, 20_000), st.integers(1, 8), st.integers(1, 256), widths, widths)
 def test_precompile_covers_every_choice(tokens, top_k, experts, hidden, inter):
-    first, second = heuristics.choose_layer(tokens, top_k, experts, hidden, inter, 147, "blackwell")
+    card = Card(147, 8e6, 126 * 2**20)
+    first, second = layer_choice.choose(tokens, top_k, experts, hidden, inter, card, "blackwell")
     assert (first.spec.loop, second.spec.loop) == ("portable", "blackwell")
     built = kernels.expert_specs(inter, torch.bfloat16, loop="blackwell")
     assert {first.spec, second.spec, first_use.WITNESS} <= {*built}
 
     shape = heuristics.Shape(experts, tokens, tokens, hidden, inter)
-    plain = heuristics.choose(shape, "float16", 147, loop="blackwell")
-    labelled = heuristics.choose_labelled(shape, "float16", 147, "blackwell")
+    plain = heuristics.choose(shape, "float16", card, loop="blackwell")
+    labelled = heuristics.choose_labelled(shape, "float16", card, "blackwell")
     built = kernels.linear_specs(torch.float16, "blackwell")
     assert {plain.spec, labelled.spec, first_use.WITNESS} <= {*built}
     assert labelled.spec.takes_labels

@@ -16,12 +16,12 @@ from launches import (
     random_module,
     random_strips,
 )
-from variants import BANDED, DOWN, GATHERING, STRIPS, forced, name
+from variants import BANDED, DOWN, GATHERING, H100, STRIPS, forced, name
 
 from moefp8 import reference
 from moefp8.kernels import layer
 from moefp8.kernels.config.spec import BF16, TALL
-from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning import heuristics, layer_choice
 from moefp8.kernels.tuning.form import form_of
 
 pytestmark = pytest.mark.gpu
@@ -57,6 +57,16 @@ def test_the_tallest_tile_gives_the_same_bits_at_each_width(second):
     check_layer(module, (x, ids, gates), (forced(first, 132, True), forced(second, 6, True)))
 
 
+@pytest.mark.parametrize("first", [spec for spec in GATHERING if spec.math_groups > 2], ids=name)
+def test_so_do_the_tiles_of_four_warpgroups(first):
+    rows = torch.tensor([*first.widths, *(width + 1 for width in first.widths), 1], device="cuda")
+    second = next(s for s in downs(first) if (s.tile_m, s.tile_n) == (first.tile_m, first.tile_n))
+    module = random_module(first, random.Random(name(first)), len(rows), 704, 448)
+    x, _, gates = random_batch(module, int(rows.sum()), top_k=1)
+    ids = torch.repeat_interleave(rows)[:, None]
+    check_layer(module, (x, ids, gates), (forced(first, 6, True), forced(second, 6, True)))
+
+
 @pytest.mark.parametrize("spec", STRIPS, ids=name)
 def test_strips_give_the_twins_result_and_the_grouped_gemms_bits(spec):
     rng = random.Random(name(spec))
@@ -74,8 +84,8 @@ def test_a_sum_beside_the_down_gemm_gives_the_same_bits(second, blocks, band_til
         module = random_form(rng.choice(KINDS), rng, *sizes)
         x, ids, gates = random_batch(module, tokens, top_k, skew=1.0)
         ids[::5, 0] = -1
-        first, _ = heuristics.choose_layer(
-            tokens, top_k, *sizes, 132, form=form_of(module.as_record())
+        first, _ = layer_choice.choose(
+            tokens, top_k, *sizes, H100, form=form_of(module.as_record())
         )
         check_layer(module, (x, ids, gates), (first, forced(second, blocks, True, band_tiles)))
 
@@ -83,7 +93,7 @@ def test_a_sum_beside_the_down_gemm_gives_the_same_bits(second, blocks, band_til
 @pytest.mark.skipif(not BANDED, reason="only the Hopper loop has bands")
 def test_the_most_slots_that_take_bands_give_the_same_bits():
     module = random_experts(384, 2048, 128, "cuda")
-    first, second = heuristics.choose_layer(4600, 8, 384, 2048, 128, 132)
+    first, second = layer_choice.choose(4600, 8, 384, 2048, 128, H100)
     assert second.band
     unbanded = forced(heuristics.wide(256, "none", BF16))
     check_layer(module, random_batch(module, 4600, top_k=8, skew=0.5), (first, unbanded))

@@ -1,24 +1,30 @@
 """The choice between the layer's paths stays within what their kernels can do."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from variants import LAYER_PATHS
+from variants import H100, H200, LAYER_PATHS
 
 from moefp8.core.constants import ceil_div
 from moefp8.kernels.config import strips
+from moefp8.kernels.config.arguments import BY_L2, BY_LOADER, UNPAIRED
 from moefp8.kernels.config.spec import ACTIVATIONS, SMALL_BLOCK
 from moefp8.kernels.config.staging import STAGINGS
-from moefp8.kernels.tuning import heuristics, strip_choice
+from moefp8.kernels.runtime import card as cards
+from moefp8.kernels.runtime import launch
+from moefp8.kernels.tuning import layer_choice, strip_choice
 from moefp8.kernels.tuning.form import PLAIN, Form
 
 MULTIPROCESSOR = 228 * 1024  # bytes of shared memory, of which each block's own kilobyte is part
 
 
-def path_of(sizes, loop="hopper", form=PLAIN):
+def path_of(sizes, loop="hopper", form=PLAIN, card=H100):
     if strip_choice.choose(*sizes, 132, loop, form):
         return "strips"
-    first, second = heuristics.choose_layer(*sizes, 132, loop, form)
+    first, second = layer_choice.choose(*sizes, card, loop, form)
     if second.drops:
         return "banded" if second.spec.banded else "dropped"
     return "fused" if first.spec.activates else "unfused"
@@ -52,10 +58,43 @@ def test_bands_last_while_l2_holds_one_beside_the_activations(sizes, path):
     assert path_of(sizes) == path
 
 
-def test_a_larger_band_leaves_more_multiprocessors_to_the_sum():
-    downs = [heuristics.choose_layer(t, 8, 256, 7168, 256, 132)[1] for t in (1024, 2048, 3072)]
+def test_a_larger_result_leaves_more_multiprocessors_to_the_sum():
+    downs = [layer_choice.choose(t, 8, 256, 7168, 256, H100)[1] for t in (512, 1024, 2048)]
     assert all(down.band for down in downs)
     assert downs[0].blocks > downs[1].blocks > downs[2].blocks
+
+
+def test_faster_memory_ends_bands_sooner_and_more_l2_widens_them():
+    sizes = 2048, 8, 256, 7168, 256
+    assert path_of(sizes) == "banded"
+    assert path_of(sizes, card=H100._replace(bandwidth=H200.bandwidth)) == "fused"
+    both = H100, H100._replace(l2=H200.l2)
+    assert [layer_choice.choose(1024, *sizes[1:], card)[1].band for card in both] == [512, 1024]
+
+
+@pytest.mark.parametrize(
+    ("card", "tokens", "paired"),
+    [(H100, 1024, BY_L2), (H100, 16384, BY_L2), (H200, 1024, BY_LOADER), (H200, 16384, UNPAIRED)],
+)
+def test_who_pairs_the_lines_of_weights_follows_the_bandwidth(card, tokens, paired):
+    assert {c.paired for c in layer_choice.choose(tokens, 8, 256, 7168, 2048, card)} == {paired}
+
+
+@pytest.mark.parametrize(("card", "share"), [(H100, "weights"), (H200, "none")])
+def test_so_does_multicast_in_a_long_layer(card, share):
+    assert {c.spec.share for c in layer_choice.choose(4096, 2, 8, 4096, 14336, card)} == {share}
+
+
+@pytest.mark.parametrize(
+    ("clock", "bus", "bandwidth"),
+    [(2_619_000, 5120, H100.bandwidth), (3_201_000, 6016, H200.bandwidth), (0, 256, 1e6)],
+)
+def test_a_card_is_known_by_its_numbers(monkeypatch, clock, bus, bandwidth):
+    gpu = SimpleNamespace(memory_clock_rate=clock, memory_bus_width=bus, L2_cache_size=7)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    monkeypatch.setattr(launch, "multiprocessors", lambda device: 100)
+    monkeypatch.setattr(cards, "_memory", cards._memory.__wrapped__)
+    assert cards.of(torch.device("cuda", 0)) == (100, pytest.approx(bandwidth, rel=1e-3), 7)
 
 
 @given(
@@ -79,7 +118,8 @@ def test_the_strip_kernels_fit_a_multiprocessor(tokens, top_k, experts, hidden, 
         whole = [
             count * slots // 8 for count, slots in zip(choice.stages, choice.slots, strict=True)
         ]
-        assert (max if whole[0] == whole[1] else sum)(sizes) <= MULTIPROCESSOR and min(whole) >= 2
+        assert max(sizes) <= MULTIPROCESSOR and min(whole) >= 2
+        assert sum(whole) > 12 or whole[0] == whole[1] or sum(sizes) <= MULTIPROCESSOR
         assert all(1 <= count <= sms // tokens for count in choice.blocks)
         assert top_k * strips.ROWS <= strips.MATH_THREADS
         assert choice.prefetch % 16 == 0 and choice.prefetch * choice.blocks[0] <= hidden * inter
@@ -91,11 +131,12 @@ def test_the_strip_kernels_fit_a_multiprocessor(tokens, top_k, experts, hidden, 
     experts=st.sampled_from([32, 128, 512]),
     hidden=st.integers(16, 2000).map(lambda lines: 64 * lines),
     inter=st.integers(100, 2048),
-    sms=st.sampled_from([1, 78, 132]),
+    card=st.sampled_from([H100, H200, H100._replace(sms=1), H200._replace(sms=78)]),
 )
-def test_bands_are_whole_tiles_and_each_has_a_count(tokens, top_k, experts, hidden, inter, sms):
-    _, down = heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms)
+def test_bands_are_whole_tiles_and_each_has_a_count(tokens, top_k, experts, hidden, inter, card):
+    _, down = layer_choice.choose(tokens, top_k, experts, hidden, inter, card)
     assert down.spec.banded == (down.band > 0)
     if down.band:
         assert down.band.bit_count() == 1 and down.band % down.spec.tile_n == 0
-        assert 1 + ceil_div(hidden, down.band) <= SMALL_BLOCK and 1 <= down.blocks <= sms
+        assert 2 + ceil_div(hidden, down.band) <= SMALL_BLOCK and 1 <= down.blocks <= card.sms
+        assert down.width % 8 == 0 and down.band // 8 % down.width == 0

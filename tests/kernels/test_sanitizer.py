@@ -15,10 +15,10 @@ from launches import (
     random_strips,
 )
 from torch import nn
-from variants import BANDED, GATHERING, LOOP, PLAIN, STRIPS, forced
+from variants import BANDED, GATHERING, H100, LOOP, PLAIN, STRIPS, forced
 
 from moefp8 import FP8MoE, Router, SharedExpert, quantize, reference
-from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning import layer_choice
 
 pytestmark = pytest.mark.gpu
 
@@ -49,7 +49,7 @@ def test_strips_and_bands():
         random_strips(rng, spec)
     for spec in BANDED:
         module, tokens = random_form("swiglu", rng, 3, 704, 136), 2 * spec.tile_m + 1
-        first, _ = heuristics.choose_layer(tokens, 2, 3, 704, 136, 2)
+        first, _ = layer_choice.choose(tokens, 2, 3, 704, 136, H100._replace(sms=2))
         check_layer(module, random_batch(module, tokens), (first, forced(spec, 4, True)))
 
 

@@ -3,10 +3,11 @@
 from unittest import mock
 
 import torch
+from variants import H100
 
 from moefp8 import FP8Experts
 from moefp8.kernels import layer
-from moefp8.kernels.runtime import launch, memory, support
+from moefp8.kernels.runtime import card, launch, memory, support
 
 
 def test_no_batch_needs_more_than_a_longer_one(monkeypatch):
@@ -14,6 +15,7 @@ def test_no_batch_needs_more_than_a_longer_one(monkeypatch):
     asked, top_k, hidden = [], 8, 7168
     monkeypatch.setattr(memory, "scratch", lambda size, gpu: asked.append(size) or torch.empty(0))
     monkeypatch.setattr(support, "path", lambda gpu: ("sm_90a", "hopper"))
+    monkeypatch.setattr(card, "of", lambda gpu: H100)
     monkeypatch.setattr(layer, "_plan", layer._plan.__wrapped__)
     monkeypatch.setattr(layer, "_launches", mock.Mock())
     with (

@@ -21,13 +21,13 @@ from helpers import (
     row_error,
     same_bits,
 )
-from variants import DOWN
+from variants import DOWN, H100
 
 from moefp8 import kernels, reference
 from moefp8.core.constants import round_up
 from moefp8.core.formats import FORMATS
 from moefp8.kernels.runtime import memory
-from moefp8.kernels.tuning import heuristics
+from moefp8.kernels.tuning import layer_choice
 from moefp8.kernels.tuning.form import PLAIN, form_of
 from moefp8.kernels.tuning.strip_choice import StripChoice
 
@@ -147,7 +147,7 @@ def random_strips(rng, spec):
     got = kernels.experts(x, ids, gates, record, choice)
     assert_layer_close(got, twin(x, ids, gates, record), record.precision)
     sizes = *ids.shape, *record.sizes
-    grouped = heuristics.choose_layer(*sizes, 132, form=form_of(record))
+    grouped = layer_choice.choose(*sizes, H100, form=form_of(record))
     assert same_bits(got, kernels.experts(x, ids, gates, record, grouped)), (module, sizes, choice)
 
 

@@ -10,8 +10,10 @@ import torch
 from moefp8 import kernels
 from moefp8.kernels.config.spec import BF16, SWIGLU, GemmSpec, StripSpec
 from moefp8.kernels.runtime import support
+from moefp8.kernels.runtime.card import Card
 from moefp8.kernels.tuning.heuristics import Choice
 
+H100, H200 = Card(132, 3.352e6, 50 * 2**20), Card(132, 4.814e6, 60 * 2**20)
 SHARES = ("none", "weights", "activations")
 # Tokens, top_k, experts, hidden and inter that take each way through the layer on an H100.
 LAYER_PATHS = {
@@ -76,6 +78,9 @@ def forced(spec, blocks=132, counted=False, band_tiles=1):
         prefetch=1024 * counted,
         band=spec.banded * band_tiles * spec.tile_n,
         drops=counted and spec.loop == "hopper",
+        spares=not counted,
+        width=spec.banded * 8 * band_tiles,
+        paired=(blocks // 2 + counted) % 3,
     )
 
 

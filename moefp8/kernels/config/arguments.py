@@ -14,6 +14,9 @@ SOFTMAX, SIGMOID, SQRT_SOFTPLUS = range(3)  # in the order of `core.routing.SCOR
 SILU, CAPPED_SILU, GELU, RELU = range(4)  # the families of an activation's function
 IN_ORDER, DEALT, MIXED = range(3)  # a block's FP8 channels: see `staging.dealt`
 NO_LIMIT, LIMIT_BEFORE, LIMIT_AFTER = range(3)  # where it is clamped
+# Memory is faster when two adjacent lines of weights are read together. L2 can fetch the second
+# unasked, or the loader can wait until it has room for both.
+UNPAIRED, BY_L2, BY_LOADER = range(3)
 
 
 class Matrix(NamedTuple):
@@ -65,6 +68,10 @@ class Problem(NamedTuple):
     id_bytes: int = 0
     band_shift: int = 0  # a banded kernel's bands have 2 ** this columns
     progress: Long = 0  # a line for each band, whose first int32 counts the warps that are past it
+    paired: int = UNPAIRED
+    relay: Long = 0  # an int32 zero: it counts gate/up's math warps that are past the first experts
+    first_experts: int = 0  # the down GEMM starts on these while gate/up ends: see `relay.py`
+    relayed: int = 0  # for the down GEMM: that count in full
 
 
 class Strips(NamedTuple):
@@ -195,8 +202,11 @@ class Combine(NamedTuple):
     y: Long
     out: Long
     band: int  # vectors that the down GEMM finishes together, in whole lines
+    width: int  # of those, that a token's threads take at a time
+    early_bands: int  # all but the last
     progress: Long  # as in its Problem
     warps: int  # that report there
+    streamed: int  # reading `y` should not push the rest of it out of L2
     # Scratch that has been read is dropped from L2, so that it is never written to memory.
     drops: int  # the rows of `y`, which must be whole lines
     x: Long

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moefp8.kernels.config.spec import WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.config.spec import WARP, GemmSpec
 
 TOKEN_WARPS = 2  # with the scheduler and the weight loader, they make up the producer warpgroup
 LOOKAHEAD = 4  # stages before a tile's end at which the next is claimed: late, to balance the load
@@ -35,7 +35,7 @@ def arrivals(spec: GemmSpec) -> Arrivals:
     leaders = 1 + tokens_by_tma(spec)  # the lanes that note the tile or start a TMA
     return Arrivals(
         stage_full=leaders + weight_copy_lanes(spec) + TOKEN_WARPS * WARP,
-        stage_empty=spec.cluster * spec.math_groups * WARPGROUP // WARP,
+        stage_empty=spec.cluster * spec.math_warps,
         mail_full=1,
         mail_empty=spec.cluster * (1 + TOKEN_WARPS),
     )
@@ -50,5 +50,4 @@ class TensorArrivals(NamedTuple):
 
 
 def tensor_arrivals(spec: GemmSpec) -> TensorArrivals:
-    math_warps = spec.math_groups * WARPGROUP // WARP
-    return TensorArrivals(peer_full=1, buffer_full=1, buffer_empty=spec.cluster * math_warps)
+    return TensorArrivals(peer_full=1, buffer_full=1, buffer_empty=spec.cluster * spec.math_warps)

@@ -26,7 +26,7 @@ SHARED_BYTES = 232_448  # the most that one Hopper block may have
 PORTABLE_SHARED_BYTES = 101_376  # and one block on any consumer card
 RESERVED = 1024  # bytes of shared memory that each block costs beyond its own
 OVER_HALF = (SHARED_BYTES - RESERVED) // 2 + 128  # two such blocks never share a multiprocessor
-REGISTERS = 504  # for one thread of each of a block's three warpgroups together, in eights
+REGISTERS = 512  # of a multiprocessor, for one thread of each warpgroup together
 SWIZZLE_BYTES = 1024  # after which the swizzle repeats, and so the alignment of a stage
 SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
 SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
@@ -145,12 +145,24 @@ class GemmSpec:
 
     @property
     def math_groups(self) -> int:
+        """Expanding to FP8 is a chain of short waits, which only more warps can fill."""
+        if self.expands and self.operand == "fp8" and self.tile_m < WIDE:
+            return self.tile_n // MMA_ROWS
         return 1 if self.tile_n == MMA_ROWS and self.tile_m <= 16 else 2
+
+    @property
+    def math_warps(self) -> int:
+        return self.math_groups * WARPGROUP // WARP
 
     @property
     def passes(self) -> int:
         """Of 64 weight rows, that one warpgroup takes of a swapped tile."""
-        return max(1, self.tile_n // (2 * MMA_ROWS))
+        return max(1, self.tile_n // (self.math_groups * MMA_ROWS))
+
+    @property
+    def own_columns(self) -> int:
+        """That a thread has of a swapped tile's pass. Its two rows may be a gate and an up."""
+        return 1 if self.gated and self.passes == 1 else 2
 
     @property
     def group_tokens(self) -> int:
@@ -165,10 +177,22 @@ class GemmSpec:
 
     @property
     def widths(self) -> range:
-        """In tokens, of the products that it has code for. Expanding takes as long as 32 do."""
+        """In tokens, of the products that it has code for.
+
+        Two warpgroups expand no faster than they multiply 32. With four, each instruction counts.
+        """
+        if self.math_groups > 2:
+            step = max(8, min(16, self.tile_m // 2))
+            return range(step, self.tile_m + 1, step)
         least = min(32, self.group_tokens) if self.expands else self.run
         coarse = self.tile_m >= WIDE and self.operand == "fp8"  # whose code for each is long
         return range(least, self.group_tokens + 1, min(self.run, 32 if coarse else 16))
+
+    @property
+    def longest_product(self) -> int:
+        """In tokens, that the registers have room for beside an FP8 operand and its scales."""
+        fewest = self.math_groups > 2 and self.gather
+        return 48 if fewest and self.staging.plane_bytes() > 4 else WIDE
 
     @property
     def shifts_registers(self) -> bool:
@@ -179,7 +203,21 @@ class GemmSpec:
     def loader_registers(self) -> int:
         """Those that they keep. A wide tile that expands to FP8 needs all that they can spare."""
         needy = self.expands and self.operand == "fp8" and self.tile_m == WIDE and self.passes > 1
+        if self.math_groups > 2:  # which then have 104 or 112
+            return 64 if self.gather else 32
         return 56 if self.gather else 24 if needy else 40
+
+    @property
+    def math_registers(self) -> int:
+        """A block is launched with an equal share for each warpgroup. Shares are in eights."""
+        groups = self.math_groups + 1
+        total = (REGISTERS // groups & -8) * groups
+        return (total - self.loader_registers) // self.math_groups & -8
+
+    @property
+    def board_pitch(self) -> int:
+        """The bytes of a token's magnitudes, one from each warp, padded against bank conflicts."""
+        return 4 * self.math_warps + 16
 
     @property
     def weight_row_bytes(self) -> int:
@@ -221,11 +259,11 @@ class GemmSpec:
     def buffers(self) -> Buffers:
         if self.operand == "bf16":
             return Buffers(0, 0, 0, 0)
-        warps = self.math_groups * WARPGROUP // WARP
+        warps = self.math_warps
         slabs = 0 if self.swapped else 1 if self.activates else SLABS
-        board = self.activates * (self.tile_m * 4 if self.swapped else BOARD_BYTES)
+        board = self.tile_m * self.board_pitch if self.swapped else warps * BOARD_BYTES
         tables = self.staging.tables * TABLE_BYTES
-        return Buffers(*in_turn(warps * slabs * SLAB_BYTES, warps * board, tables))
+        return Buffers(*in_turn(warps * slabs * SLAB_BYTES, self.activates * board, tables))
 
     @cached_property
     def notes(self) -> Notes:

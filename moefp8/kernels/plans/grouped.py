@@ -27,8 +27,6 @@ from moefp8.kernels.config.arguments import (
 from moefp8.kernels.config.spec import (
     LINE,
     VECTOR,
-    WARP,
-    WARPGROUP,
     ActivateSpec,
     CombineSpec,
     CountSpec,
@@ -44,6 +42,7 @@ from moefp8.kernels.tuning.heuristics import Choice
 
 SLICE = 2048  # slots that one block sorts, unless that takes more than MAX_SLICES blocks
 MAX_SLICES = 64
+FIRST_EXPERTS = 0.7  # the part of them on which the down GEMM starts while gate/up ends
 
 
 class Scratch(NamedTuple):
@@ -118,8 +117,8 @@ def plan(sizes: Sizes, form: Form, dtype: Float, first: Choice, second: Choice) 
 
 
 def _lines(sizes: Sizes, band: int) -> int:
-    """Of counters: one for each GEMM's tiles, and one for each band but the last."""
-    return 1 + ceil_div(sizes.hidden, band)
+    """Of counters: one for each GEMM's tiles, the relay, and one for each band but the last."""
+    return 2 + ceil_div(sizes.hidden, band)
 
 
 def _products(plan: GroupedPlan, call: Addresses, at: Scratch) -> Iterator[tuple[Spec, tuple]]:
@@ -150,7 +149,11 @@ def _products(plan: GroupedPlan, call: Addresses, at: Scratch) -> Iterator[tuple
             sure_bytes=choice.prefetch,
             id_bytes=call.id_bytes,
             band_shift=plan.band.bit_length() - 1,
-            progress=at.counters + 2 * LINE,
+            progress=at.counters + 3 * LINE,
+            paired=choice.paired,
+            relay=at.counters + 2 * LINE,
+            first_experts=int(FIRST_EXPERTS * experts) * plan.first.spec.activates,
+            relayed=plan.first.blocks * plan.first.spec.math_warps,
         )
 
     order = Sort(
@@ -202,8 +205,11 @@ def _weighted_sum(plan: GroupedPlan, call: Addresses, at: Scratch) -> tuple[Spec
         y=at.y,
         out=call.out,
         band=plan.band // VECTOR,
-        progress=at.counters + 2 * LINE,
-        warps=down.blocks * down.spec.math_groups * WARPGROUP // WARP,
+        early_bands=ceil_div(hidden, plan.band) - 1,
+        width=down.width or plan.band // VECTOR,
+        progress=at.counters + 3 * LINE,
+        warps=down.blocks * down.spec.math_warps,
+        streamed=down.spares,
         drops=down.drops and not 2 * hidden % LINE,
         x=at.x,
         x_lines=down.drops * (at.h - at.x) // LINE,

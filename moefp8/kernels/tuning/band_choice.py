@@ -2,22 +2,30 @@
 
 While weights stream through L2, a small result stays there by itself. A larger one can be made a
 band of columns at a time, and summed on the multiprocessors that the GEMM leaves free. That pays
-while each weight is read once and L2 holds a band or two beside the activations, which every band
-reads again. Past these limits the sum falls behind, and the layer is slower than with no bands.
+while each weight is read once, L2 holds a band or two beside the activations, which every band
+reads again, and the memory that is spared is worth more than those multiprocessors.
 """
 
 from typing import NamedTuple
 
 from moefp8.core.constants import round_up
-from moefp8.kernels.config.spec import LINE, SMALL_BLOCK, GemmSpec
+from moefp8.kernels.config.spec import LINE, SMALL_BLOCK, VECTOR, WIDE, GemmSpec
+from moefp8.kernels.runtime.card import Card
 from moefp8.kernels.tuning.costs import Shape
 
-BAND = 6.5e6  # bytes in a band, if it can be that narrow
-MOST_ACTIVATIONS = 10e6  # bytes
-MOST_HELD = 24e6  # bytes of the activations and one band
-SHALLOW = 384  # channels, up to which a tile is so short that it must be wide
+# As parts of L2.
+BAND = 0.28  # if it can be that narrow
+MOST_ACTIVATIONS = 0.19
+MOST_HELD = 0.46  # the activations and one band
+LEFT_OVER = 0.5  # of the result, what may still be unsummed when the GEMM ends
 
-LOW, LOW_WIDE, MIDDLE, TALL = TILES = (
+MOST_SUMMING = 0.32  # of the multiprocessors
+THROUGH_L2 = 5e6  # bytes a microsecond
+SHORTEST_TILE = 1.1  # microseconds, below which a block cannot keep up with memory
+READS, ROUND_TRIP = 0.95, 0.79  # of the peak bandwidth, what each reaches
+SUMMING_THREADS = 65536  # of a band: enough to fill the free multiprocessors
+
+TILES = (
     GemmSpec(32, 128, depth=2, banded=True),
     GemmSpec(32, 256, banded=True),
     GemmSpec(64, 128, depth=2, banded=True),
@@ -28,38 +36,41 @@ LOW, LOW_WIDE, MIDDLE, TALL = TILES = (
 class Bands(NamedTuple):
     spec: GemmSpec
     blocks: int
-    columns: int
+    band: int  # columns
+    width: int  # the vectors of a token that the sum takes at a time
 
 
-def pick(shape: Shape, sms: int) -> Bands | None:
+def pick(shape: Shape, card: Card) -> Bands | None:
     """For a down GEMM whose weights come from memory, and whose result L2 cannot hold whole."""
-    spec = _tile(shape)
-    columns = max(spec.tile_n, 1 << max(0, int(BAND / (2 * shape.rows)).bit_length() - 1))
-    band, activations = 2 * shape.rows * columns, shape.rows * round_up(shape.k, LINE)
+    result, weights = 2 * shape.rows * shape.n, shape.active * shape.n * shape.k
+    # A few too many for the sum cost 1%. With a few too few it falls behind, and never catches up.
+    summing = min(MOST_SUMMING, max(0, result - LEFT_OVER * card.l2) / weights)
+    blocks, spec = max(1, round(card.sms * (1 - summing))), _tile(shape, card)
+    reading = weights / (READS * card.bandwidth)
+    banded = (reading + 2 * result / THROUGH_L2) * (1 + 2 * summing**2)
+    columns = max(spec.tile_n, _power_of_two(min(BAND * card.l2 / result, 0.5) * shape.n))
+    activations = shape.rows * round_up(shape.k, LINE)
     if (
-        2 * shape.n % LINE
-        or activations > MOST_ACTIVATIONS
-        or activations + band > MOST_HELD
-        or shape.height(1) > TALL.tile_m
-        or shape.n > columns * (SMALL_BLOCK - 1)  # a thread of the sort zeroes each band's count
+        banded > reading + 2 * result / (ROUND_TRIP * card.bandwidth)
+        or shape.height(1) > WIDE
+        or 2 * shape.n % LINE
+        or activations > MOST_ACTIVATIONS * card.l2
+        or activations + 2 * shape.rows * columns > MOST_HELD * card.l2
+        or shape.n > columns * (SMALL_BLOCK - 2)  # a thread of the sort zeroes each counter
     ):
         return None
-    return Bands(spec, max(1, round(sms * _gemm_share(shape, band))), columns)
+    width = max(LINE // 16, _power_of_two(SUMMING_THREADS / shape.most))
+    return Bands(spec, blocks, columns, min(width, columns // VECTOR))
 
 
-def _tile(shape: Shape) -> GemmSpec:
+def _power_of_two(most: float) -> int:
+    return 1 << max(0, int(most).bit_length() - 1)
+
+
+def _tile(shape: Shape, card: Card) -> GemmSpec:
+    """The shortest that holds nearly every expert. A deep, narrow one reads memory better."""
     mean = shape.height(0)
-    rows = mean + 2 * mean**0.5
-    if rows <= LOW.tile_m:
-        return LOW_WIDE if shape.k <= SHALLOW else LOW
-    return MIDDLE if rows <= MIDDLE.tile_m and shape.k > SHALLOW else TALL
-
-
-def _gemm_share(shape: Shape, band: int) -> float:
-    """Of the multiprocessors. A few too few cost 1%, and a few too many leave the sum behind.
-
-    The larger a band, the less the sum may lag before L2 loses it.
-    """
-    result = 2 * shape.height(0) / shape.k  # bytes, for each byte of the weights
-    share = 0.92 - 0.6 * min(result, 0.4)
-    return share if band <= BAND else min(share, max(0.54, 1 - band / 30e6))
+    height = min(mean + 2 * mean**0.5, WIDE)
+    duration = TILES[0].tile_n * shape.k * card.sms / card.bandwidth
+    deep = shape.fills_deep_stages and duration >= SHORTEST_TILE
+    return next(spec for spec in TILES if spec.tile_m >= height and (deep or spec.depth == 1))

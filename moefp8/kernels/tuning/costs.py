@@ -1,4 +1,4 @@
-"""A model of a GEMM's time on an H100, from what the host knows of it.
+"""A model of a GEMM's time, from what the host knows of it and of the card.
 
 `benchmarks/fit.py` fits the costs to sweeps of random shapes. They only have to rank kernels.
 """
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from moefp8.core.constants import blocks, ceil_div, round_up
 from moefp8.kernels.config.spec import MMA_ROWS, WIDE, GemmSpec
+from moefp8.kernels.runtime.card import Card
 
 
 def _quantiles(count: int) -> list[float]:
@@ -34,6 +35,11 @@ class Shape(NamedTuple):
         """How many experts have rows."""
         return min(self.experts, self.rows)
 
+    @property
+    def fills_deep_stages(self) -> bool:
+        """Whether stages of two steps leave little padding."""
+        return blocks(self.k) % 2 == 0 or blocks(self.k) > 8
+
     def height(self, deviations: float) -> float:
         """The rows of an expert that is this far from the mean."""
         mean = self.rows / self.active
@@ -44,7 +50,7 @@ class Shape(NamedTuple):
 class Costs(NamedTuple):
     """In microseconds, or as fractions. A step is 128 channels of one tile."""
 
-    byte: float = 3.29e-7  # of memory
+    memory: float = 1.1  # its time, over that at its peak bandwidth
     result: float = 0.871  # of the result's bytes, the part that does not stay in L2
     shallow: float = 0.0282  # more, for swapped tiles that read 128 bytes of a row at a time
     reread: float = 0.000867  # of the weights, for each step that lies between two row tiles' reads
@@ -76,6 +82,14 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs()
+
+
+def in_layer(card: Card) -> Costs:
+    """There the sort zeroes the counters, and a tile that starts with more weights at hand gains
+    what a deeper one would. Multicast gains a long layer 2 to 3%, but nothing with fast memory.
+    """
+    shared_heat = 0 if card.has_fast_memory else COSTS.shared_heat
+    return COSTS._replace(counter=0, shallow=0, shared_heat=shared_heat)
 
 
 class _RowTiles(NamedTuple):
@@ -124,23 +138,24 @@ def _tile(spec: GemmSpec, shape: Shape, costs: Costs) -> tuple[float, float]:
     return (steps * step * (1 + heat) + store) * (1 + costs.cluster * shared), start
 
 
-def _memory(spec: GemmSpec, shape: Shape, counts: list[int], costs: Costs) -> float:
+def _bytes(spec: GemmSpec, shape: Shape, counts: list[int], costs: Costs) -> float:
     if spec.swapped:
         waste = costs.shallow / spec.depth
     else:
         reads = statistics.fmean([ceil_div(count, spec.cluster) for count in counts])
         waste = costs.reread * (reads - 1) * blocks(shape.k)
     weights = shape.active * shape.n * shape.k * spec.tile_n / spec.columns * (1 + waste)
-    return costs.byte * (weights + shape.rows * (shape.k + 2 * costs.result * shape.n))
+    return weights + shape.rows * (shape.k + 2 * costs.result * shape.n)
 
 
 def estimate(
-    spec: GemmSpec, shape: Shape, sms: int, costs: Costs = COSTS, counted: bool = False
+    spec: GemmSpec, shape: Shape, card: Card, costs: Costs = COSTS, counted: bool = False
 ) -> float:
     """Microseconds. Each wave of tiles takes its own time or the memory's."""
-    rows = _row_tiles(shape, spec.tile_m)
+    rows, sms = _row_tiles(shape, spec.tile_m), card.sms
     width, steps = ceil_div(shape.n, spec.columns), blocks(shape.k)
-    (tile, start), memory = _tile(spec, shape, costs), _memory(spec, shape, rows.counts, costs)
+    tile, start = _tile(spec, shape, costs)
+    memory = costs.memory * _bytes(spec, shape, rows.counts, costs) / card.bandwidth
     typical, longest, drift = tile, tile, 0.0
     if not spec.swapped:
         typical *= 1 - (1 - costs.short_tile) * rows.short

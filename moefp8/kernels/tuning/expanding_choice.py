@@ -29,7 +29,8 @@ HOT = 2.2  # deviations from the mean rows: for more, a second tile costs less t
 
 def spec(form: Form, tile_m: int, tile_n: int, epilogue: Epilogue, gather: bool) -> GemmSpec:
     """The deepest stage of which there is room for enough."""
-    depth = 1 if tile_m == TALL else max(256 // tile_n, 1 if tile_m == WIDE else 2)
+    crowded = form.operand == "fp8" and tile_m >= (WIDE if gather else TALL)  # in its registers
+    depth = 1 if crowded else max(256 // tile_n, 1 if tile_m == WIDE else 2)
     own = GemmSpec(tile_m, tile_n, "none", epilogue, gather, depth, 12, False, *form[2:])
     while own.stages < FEWEST_STAGES and own.depth > 1:
         own = replace(own, depth=own.depth // 2)
@@ -69,6 +70,8 @@ def pick(
     specs = variants(form, epilogue, gather, loop)
     specs = [own for own in specs if own.tile_m < TALL or shape.k >= LONG]
     tallest = next((own.tile_m for own in specs if own.tile_m >= hot), specs[-1].tile_m)
+    if form.operand == "fp8" and mean <= MMA_ROWS:  # a second tile, on four warpgroups, costs less
+        tallest = min(tallest, MMA_ROWS)
     shortest, overhead = min(tallest, WIDE), TILE_ROWS
     if loop != "hopper":  # the shortest tile is only narrow, and the next stands for its wide form
         tallest, overhead = max(tallest, PORTABLE_TILES[0]), PORTABLE_TILE_ROWS

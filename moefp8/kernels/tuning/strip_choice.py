@@ -15,7 +15,8 @@ MOST_EXPANDED = 130e6  # bytes of weights, beyond which the GEMMs' faster expand
 RESIDENT = 16e6  # bytes of down weights that the stages of all blocks hold, nearly
 AHEAD = 2e6  # bytes of those to prefetch, or twice that for one token's longer vector
 ALONE = 10  # stages of a kernel that does not share its multiprocessor with the other
-SHORT = 10  # stages of two rings together
+FIRST_ALONE = 6  # enough for FP8's gate/up, whose strips follow each other with no pause
+SHORT = 11  # stages of two rings together
 TOGETHER = SHARED_BYTES - 1024  # for both kernels, since each block costs a kilobyte more
 
 
@@ -79,7 +80,7 @@ def choose(
     rounds = [ceil_div(count, sms // tokens) for count in counts]
     first, second = map(ceil_div, counts, rounds)
     resident = tokens * top_k * matrix <= RESIDENT
-    stages, lead = ([6, 6], 2) if resident else ([4, 8], 4)
+    stages, lead = [6, 6] if resident and form.expands else [4, 8], 2 if resident else 4
     ahead = min(AHEAD * (1 if resident or tokens > 1 else 2) / (tokens * top_k), matrix)
     slots = [strips.UNITS] * 2
     if form.expands:  # a block of few pieces has narrower stages, and more of them
@@ -96,8 +97,8 @@ def choose(
 
     while sum(sizes()) > TOGETHER and min(stages) > 1:
         stages[stages[1] > stages[0]] -= 1
-    if sum(stages) <= SHORT - 2 * form.expands:  # slower than one kernel after the other
-        stages = [ALONE, ALONE]
-        while max(sizes()) > SHARED_BYTES and stages[0] > 1:
-            stages = [stages[0] - 1] * 2
+    if sum(stages) <= SHORT - 3 * form.expands:  # slower than one kernel after the other
+        stages = [ALONE if form.expands else FIRST_ALONE, ALONE]
+        while max(sizes()) > SHARED_BYTES and stages[1] > 1:
+            stages = [min(count, stages[1] - 1) for count in stages]
     return with_stages(stages) if min(stages) > 1 else None

@@ -10,10 +10,9 @@ from types import SimpleNamespace
 import torch
 from barrier_model import Cluster, Violation
 
-from moefp8.core.constants import ceil_div
 from moefp8.kernels.config import tiles
 from moefp8.kernels.config.arguments import Matrix
-from moefp8.kernels.config.spec import LINE, SWIGLU, VECTOR, WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.config.spec import LINE, SWIGLU, VECTOR, GemmSpec
 from moefp8.kernels.extras import NO_EXTRAS
 from moefp8.kernels.plans import grouped
 from moefp8.kernels.plans.call import Addresses, Sizes
@@ -21,29 +20,35 @@ from moefp8.kernels.rowwise import NO_ROUTING
 from moefp8.kernels.tuning.form import PLAIN
 from moefp8.kernels.tuning.heuristics import Choice
 
+GATE_UP = GemmSpec(8, 256, epilogue=SWIGLU, gather=True)
 
-def planned(spec, rows, hidden, band, blocks):
-    """The arguments of the sort, the down GEMM and the sum."""
-    first = Choice(GemmSpec(8, 256, epilogue=SWIGLU, gather=True), blocks, True, True)
-    second = Choice(spec, blocks, True, True, band=band)
+
+def planned(gate_up, down, rows, hidden, band, blocks):
+    """The arguments of the sort, the two GEMMs and the sum."""
+    first, second = Choice(gate_up, blocks, True, True), Choice(down, blocks, True, True, band=band)
     plan = grouped.plan(
         Sizes(sum(rows), 1, len(rows), hidden, 128), PLAIN, "bfloat16", first, second
     )
     weights = [Matrix(0, 0, 0)] * 2
     call = Addresses(0, 0, 0, 4, 0, torch.float32, *weights, 0, 0, NO_ROUTING, NO_EXTRAS)
-    (_, (_, order, _)), _, (_, (problem, *_)), (_, (total, *_)) = plan.steps(call)
-    return order, problem, total
+    (_, (_, order, _)), *others = plan.steps(call)
+    return order, *(records[0] for _, records in others)
+
+
+def counters(order):
+    """The addresses that the sort zeroes."""
+    return [order.counters + line * LINE for line in range(order.lines)]
 
 
 class Grid(Cluster):
     """For experts with these `rows`."""
 
     def __init__(self, spec, rows, hidden, band, blocks, random):
-        order, self.problem, self.total = planned(spec, rows, hidden, band, blocks)
-        self.random, self.each = random, spec.math_groups * WARPGROUP // WARP
+        order, _, self.problem, self.total = planned(GATE_UP, spec, rows, hidden, band, blocks)
+        self.random, self.each = random, spec.math_warps
         self.in_flight, self.finished, self.warps, self.ended = [], [], [], 0
         self.unwritten, self.running = [], blocks * self.each
-        self.counts = {order.counters + line * LINE: 0 for line in range(order.lines)}
+        self.counts = dict.fromkeys(counters(order), 0)
         taken, width = [[] for _ in range(blocks)], 1 << self.problem.band_shift
         for first in range(0, hidden, width):
             n = min(width, hidden - first)
@@ -56,8 +61,7 @@ class Grid(Cluster):
         for columns in taken:
             for _ in range(self.each):
                 self.start(card, self.math(columns))
-        self.bands = ceil_div(self.total.vectors, self.total.band)
-        for band in range(self.bands):
+        for band in range(self.total.early_bands + 1):
             self.start(card, self.add_up(band))
 
     def math(self, columns):
@@ -91,7 +95,7 @@ class Grid(Cluster):
 
     def add_up(self, band):
         total = self.total
-        if band == self.bands - 1:
+        if band == total.early_bands:
             yield lambda: not self.running
         else:
             yield lambda: self.counts[total.progress + band * LINE] >= total.warps

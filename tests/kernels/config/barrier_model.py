@@ -5,10 +5,11 @@ Copies land, and arrivals from the other block come in, at any later time. The t
 real scheduler's arithmetic and the arrival counts from the real protocol.
 """
 
+import itertools
 from dataclasses import dataclass, field
 
 from moefp8.kernels.config import protocol, tiles
-from moefp8.kernels.config.spec import WARP, WARPGROUP
+from moefp8.kernels.config.spec import WARP
 
 HALVES = 2  # boxes in each operand of a stage
 
@@ -75,7 +76,8 @@ class Cluster:
     def __init__(self, spec, items, steps, random):
         self.spec, self.items, self.steps, self.random = spec, items, steps, random
         self.blocks = [Block(r, spec.stages, self.arrivals()) for r in range(spec.cluster)]
-        self.math_warps = spec.math_groups * WARPGROUP // WARP
+        self.math_warps = spec.math_warps
+        self.pairs = random.random() < 0.5  # the weight loader waits for two stages at once
         self.in_flight, self.finished, self.warps, self.ended = [], [], [], 0
         self.start(self.blocks[0], self.scheduler())
         for block in self.blocks:
@@ -152,6 +154,10 @@ class Cluster:
                     self.arrive(block, self.blocks[0].mail_empty)
                 stage, parity = next(ring)
                 yield self.may_fill(stage, parity)
+                if self.pairs and tile and not args and step % 2 == 0 and step + 1 < self.steps:
+                    following = next(ring)
+                    ring = itertools.chain([following], ring)
+                    yield self.may_fill(*following)
                 yield from load(block, stage, tile, step, *args)
 
     def may_fill(self, stage, parity):

@@ -1,12 +1,14 @@
-"""The protocols of strips and bands neither hang nor read early, and the models would notice."""
+"""Strips, bands and the relay neither hang nor read early, and their models would notice."""
 
 import random
+from dataclasses import replace
 
 import pytest
-from band_model import Grid
+from band_model import GATE_UP, Grid, planned
 from barrier_model import Violation
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from relay_model import END, Relay
 from strip_model import PieceBlock, StripBlock
 
 from moefp8.kernels.config.spec import StripSpec
@@ -97,4 +99,47 @@ class ReportsOnlyItsOwnBands(Grid):
 def test_the_model_finds_a_broken_report(model, symptom):
     with pytest.raises(Violation, match=symptom):
         for seed in range(100):
-            model(band_choice.LOW_WIDE, [5, 40], 1024, 256, 3, random.Random(seed)).run()
+            model(band_choice.TILES[1], [5, 40], 1024, 256, 3, random.Random(seed)).run()
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    first=st.sampled_from([GATE_UP, replace(GATE_UP, weights="mxfp4")]),
+    experts=st.lists(st.integers(0, 9), min_size=1, max_size=12),
+    blocks=st.integers(1, 3),
+    seed=SEEDS,
+)
+def test_the_down_gemm_finds_every_expert_whole(first, experts, blocks, seed):
+    read = Relay(first, experts, blocks, random.Random(seed)).run()
+    assert sorted(expert for expert, _ in read) == sorted(experts)
+
+
+def test_it_starts_on_the_first_experts_before_gate_up_has_ended():
+    runs = [Relay(GATE_UP, [*range(10)] * 2, 2, random.Random(seed)).run() for seed in range(30)]
+    assert {expert for run in runs for expert, early in run if early} == {*range(7)}
+
+
+def test_no_two_counts_share_a_line():
+    _, first, second, total = planned(GATE_UP, band_choice.TILES[1], [5, 40], 1024, 256, 3)
+    bands = [total.progress + 128 * band for band in range(total.early_bands)]
+    assert len({first.counter, second.counter, first.relay, *bands}) == 6
+
+
+class RelaysWithNoFence(Relay):
+    def fence(self, own):
+        return None
+
+
+class ForgetsTheEnd(Relay):
+    def leaves_first(self, problem, before, expert):
+        return expert is not END and super().leaves_first(problem, before, expert)
+
+
+@pytest.mark.parametrize(
+    ("model", "symptom"),
+    [(RelaysWithNoFence, "before it was written"), (ForgetsTheEnd, "deadlock|the sum started")],
+)
+def test_the_model_finds_a_broken_relay(model, symptom):
+    with pytest.raises(Violation, match=symptom):
+        for seed in range(300):
+            model(GATE_UP, [0, 0, 0, 2], 2, random.Random(seed)).run()

@@ -24,12 +24,10 @@ from moefp8.kernels.config.spec import (
 )
 from moefp8.kernels.runtime import support
 
-cutlass = pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
+pytest.importorskip("cutlass", reason="the CuTe DSL is not installed")
 pytestmark = pytest.mark.slow
 SHARED_LIMITS = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100a": 227, "sm_120a": 99}  # in KB
 SMALLEST_LIMIT = 1024 * min(SHARED_LIMITS.values())
-# By a loader warp, and only with this DSL. The math warps never spill.
-ONE_WORD_SPILLED = "4.8.0", "nvfp4-as-fp8-128x128x2-4-none-ungated-gather"
 
 
 def machine_code(spec, folder, arch="sm_90a"):
@@ -58,8 +56,7 @@ def is_serialised(code):
 @pytest.mark.parametrize("spec", everything("hopper"), ids=name)
 def test_the_kernel_compiles_cleanly(spec, tmp_path):
     code = machine_code(spec, tmp_path)
-    known = ["STL", "LDL"] * ((cutlass.__version__, name(spec)) == ONE_WORD_SPILLED)
-    assert "sm_90a" in code and spills(code) == known
+    assert "sm_90a" in code and not spills(code)
     if isinstance(spec, GemmSpec):
         assert not is_serialised(code)
         assert "UTMALDG" in code and ("MULTICAST" in code) == (spec.share != "none")
@@ -137,9 +134,10 @@ def test_a_read_before_the_wait_follows_an_invalidation(spec, tmp_path):
 
 def test_the_weighted_sum_has_eight_rows_in_flight_and_drops_them_last(tmp_path):
     code = machine_code(CombineSpec("bfloat16"), tmp_path)
-    order = re.findall(r"LDG\.E\.128|FFMA|STG|RML2", code)
+    order = re.findall(r"LDG\.E\.NA\.128|FFMA|STG|RML2", code)
     steps = [(step, len(list(run))) for step, run in itertools.groupby(order)]
-    assert steps == [("RML2", 1), ("LDG.E.128", 8), ("FFMA", 64), ("STG", 1), ("RML2", 2)]
+    assert steps[:3] == [("RML2", 1), ("LDG.E.NA.128", 8), ("FFMA", 64)]  # and then any further
+    assert steps[-2:] == [("STG", 1), ("RML2", 3)] and order.count("RML2") == 4
 
 
 def test_no_warp_releases_a_stage_straight_after_its_wait(tmp_path, monkeypatch):

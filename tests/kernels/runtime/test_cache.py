@@ -23,8 +23,9 @@ from moefp8 import kernels
 from moefp8.kernels.config.spec import ACTIVATIONS, CombineSpec, CountSpec, GemmSpec
 from moefp8.kernels.config.staging import STAGINGS
 from moefp8.kernels.runtime import cache, toolchain
+from moefp8.kernels.runtime.card import Card
 from moefp8.kernels.runtime.toolchain import Compiler
-from moefp8.kernels.tuning import catalogue, heuristics, strip_choice
+from moefp8.kernels.tuning import catalogue, heuristics, layer_choice, strip_choice
 from moefp8.kernels.tuning.form import Form
 from moefp8.kernels.tuning.heuristics import Shape
 
@@ -230,7 +231,12 @@ def test_precompile_refuses_a_loop_that_the_architecture_lacks():
     experts=st.integers(1, 512),
     hidden=st.integers(1, 8192),
     inter=st.integers(1, 16384) | st.integers(1, 64).map(lambda blocks: 128 * blocks),
-    sms=st.sampled_from([24, 78, 114, 132, 170]),
+    card=st.builds(
+        Card,
+        st.sampled_from([24, 78, 114, 132, 170]),
+        st.floats(2e5, 8e6),
+        st.integers(2**22, 2**27),
+    ),
     loop=st.sampled_from(["hopper", "portable", "blackwell"]),
     form=st.builds(
         Form,
@@ -241,17 +247,17 @@ def test_precompile_refuses_a_loop_that_the_architecture_lacks():
     ),
 )
 def test_no_token_count_needs_a_kernel_that_precompile_left_out(
-    tokens, top_k, experts, hidden, inter, sms, loop, form
+    tokens, top_k, experts, hidden, inter, card, loop, form
 ):
     form = form if loop == "hopper" else Form(form.epilogue)
     listed = catalogue.form_specs(form, inter, torch.bfloat16, loop)
-    for choice in heuristics.choose_layer(tokens, top_k, experts, hidden, inter, sms, loop, form):
+    for choice in layer_choice.choose(tokens, top_k, experts, hidden, inter, card, loop, form):
         assert choice.spec in listed and choice.blocks % choice.spec.cluster == 0
-    if strip_choice.choose(tokens, top_k, experts, hidden, inter, sms, loop, form):
+    if strip_choice.choose(tokens, top_k, experts, hidden, inter, card.sms, loop, form):
         assert {*strip_choice.specs(form, "bfloat16")} <= {*listed}
     shape = Shape(experts, tokens, tokens, inter, hidden)
     for choose in (heuristics.choose, heuristics.choose_labelled):
-        assert choose(shape, "float16", sms, loop=loop).spec in kernels.linear_specs(
+        assert choose(shape, "float16", card, loop=loop).spec in kernels.linear_specs(
             torch.float16, loop
         )
-    assert heuristics.choose_labelled(shape, "float16", sms, loop).spec.takes_labels
+    assert heuristics.choose_labelled(shape, "float16", card, loop).spec.takes_labels

@@ -74,5 +74,5 @@ def plane_maps(spec: Any, b: Any, shape: list, box: Any) -> list[Any]:
         entries = k // (STEP // plane.entries) >> shift(spec, b)
         strides = [Int64(n) * plane.size if parts > 1 else own[1], *own[1:]]
         extents = [n, parts, entries, experts]
-        maps.append(tensor_map(own[0], plane.size, extents, strides, box(plane), False, 128))
+        maps.append(tensor_map(own[0], plane.size, extents, strides, box(plane), False))
     return maps

@@ -39,8 +39,8 @@ def exponents(scales: Int32, b: Any) -> Int32:
 
 
 def fp8_factors(tables: Int32, tops: Int32, scales: Int32, b: Any) -> list[list[Int32]]:
-    return [ptx.load(tables + offset, count=2) for offset in running.below(tops, scales)]
+    return [ptx.load(table, count=2) for table in running.below(tables, tops, scales)]
 
 
 def as_fp8(words: list[Int32], table: list[Int32]) -> list[Int32]:
-    return [four for word in words for four in e2m1.looked_up(word, table)]
+    return e2m1.looked_up(words, [table] * len(words))

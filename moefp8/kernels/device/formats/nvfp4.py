@@ -44,4 +44,4 @@ def fp8_factors(tables: Int32, tops: None, scales: list[Int32], b: Any) -> list[
 
 
 def as_fp8(words: list[Int32], tables: list[list[Int32]]) -> list[Int32]:
-    return [four for i, word in enumerate(words) for four in e2m1.looked_up(word, tables[i // 2])]
+    return e2m1.looked_up(words, [tables[i // 2] for i in range(len(words))])

@@ -16,7 +16,6 @@ from moefp8.kernels.config.spec import (
     SLAB_BYTES,
     SLABS,
     WARP,
-    WARPGROUP,
     WIDE,
     GemmSpec,
 )
@@ -29,7 +28,6 @@ from moefp8.kernels.device.isa.numerics import SIZE, across_lanes, larger, large
 
 SLAB_ROWS = 16
 SLAB_WIDTH = SLAB_BYTES // SLAB_ROWS
-MATH_WARPS = 2 * WARPGROUP // WARP
 
 
 class Output(NamedTuple):
@@ -49,8 +47,8 @@ class Part(NamedTuple):
     warp: Int32
 
 
-def _sync_math_warps() -> None:
-    cute.arch.barrier(barrier_id=1, number_of_threads=2 * WARPGROUP)
+def _sync_math_warps(spec: GemmSpec) -> None:
+    cute.arch.barrier(barrier_id=1, number_of_threads=spec.math_warps * WARP)
 
 
 def _in_slab(slab: Int32, row: Int32, chunk: Any) -> Int32:
@@ -169,9 +167,12 @@ def _add_bias(spec: GemmSpec, out: Output, tile: Tile, part: Part, registers: li
     lane = lane_of(spec)
     if spec.swapped:
         for half, values in enumerate(registers):
-            own = [bias_of(out, tile, half, part.warp * 16 + lane // 4 + 8 * r) for r in range(2)]
+            own = [
+                bias_of(out, tile, half, _column(spec, part) + 8 * r)
+                for r in range(spec.own_columns)
+            ]
             for i in range(cute.size(values)):
-                values[i] = numerics.plus(values[i], own[i // 2 % 2])
+                values[i] = numerics.plus(values[i], own[i // 2 % spec.own_columns])
         return
     # A thread has many columns, so the warp first brings each once, into its idle slab.
     slab = pipeline.buffers(spec).slabs + part.warp * SLAB_BYTES
@@ -210,10 +211,10 @@ def wide_activation(
     if len(h) == half:  # the other warpgroup has the other pass
         board = buffers.board + lane // 4 * 8
         ptx.store(board + part.warp * BOARD_BYTES, *magnitudes, where=lane % 4 == 0)
-        _sync_math_warps()
+        _sync_math_warps(spec)
         others = ptx.load(board + (part.warp ^ 4) * BOARD_BYTES, Float32, 2)
         magnitudes = [larger(*pair) for pair in zip(magnitudes, others, strict=True)]
-        _sync_math_warps()
+        _sync_math_warps(spec)
 
     slab = buffers.slabs + part.warp * SLAB_BYTES
     for r, row_values in enumerate(own_rows):
@@ -275,38 +276,69 @@ def _along_rows(values: list[Float32], dtype: str) -> list[Int32]:
     return [select_(odd, other, low), select_(odd, high, other)]
 
 
+def _column(spec: GemmSpec, part: Part) -> Int32:
+    """This thread's first, of a swapped activation's 128. Any second is 8 further."""
+    return part.warp * (8 * spec.own_columns) + lane_of(spec) // 4
+
+
+def _largest_of_eight(lane: Int32, values: list[Float32]) -> tuple[Any, list[Float32]]:
+    """The largest of each value among lanes 4 apart, which share the results out as they go.
+
+    Returns the index of this lane's first, and its results.
+    """
+    first = 0
+    for distance in (4, 8, 16):
+        half, upper = len(values) // 2, lane & distance != 0
+        kept = given = values
+        if half:
+            pairs = list(zip(values[:half], values[half:], strict=True))
+            kept = [Float32(select_(upper, b, a)) for a, b in pairs]
+            given = [Float32(select_(upper, a, b)) for a, b in pairs]
+            first += Int32(upper) * half
+        others = (cute.arch.shuffle_sync_bfly(value, distance) for value in given)
+        values = list(map(larger, kept, others))
+    return first, values
+
+
 def swapped_activation(
     spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]
 ) -> None:
-    """Each of the eight warps has 16 of a token's 128 channels."""
-    warp, lane, half = part.warp, lane_of(spec), len(values) // spec.passes
-    h = _activated(
-        spec, out, tile, part, [values[i : i + half] for i in range(0, len(values), half)]
-    )
-    out = _experts_own(spec, out, tile)
-    tokens = 2 * half
-    board = pipeline.buffers(spec).board
-    for i, row in own_tokens(part, tokens):
-        magnitude = across_lanes(largest_magnitude([h[i], h[i + 2]]), larger, 4, 8, 16)
-        ptx.store(board + (row * MATH_WARPS + warp) * 4, magnitude, where=lane < 4)
-    _sync_math_warps()
-    channel, further = warp * 16 + lane // 4, 8
+    """Each warp has 8 or 16 of a token's 128 channels."""
+    lane, columns, half = lane_of(spec), spec.own_columns, len(values) // spec.passes
+    parts = [values[i : i + half] for i in range(0, len(values), half)]
+    if columns == 1:
+        parts = [[v for i, v in enumerate(values) if i // 2 % 2 == up] for up in range(2)]
+    h = _activated(spec, out, tile, part, parts)
+    out, tokens, board = _experts_own(spec, out, tile), 2 * half, pipeline.buffers(spec).board
+    own = [h[t // 2 * 2 * columns + t % 2 :: 2][:columns] for t in range(tokens // 4)]
+    first, magnitudes = _largest_of_eight(lane, list(map(largest_magnitude, own)))
+    for t, magnitude in enumerate(magnitudes):
+        row = part.row + lane % 4 * 2 + ((first + t) >> 1) * 8 + ((first + t) & 1)
+        ptx.store(board + row * spec.board_pitch + part.warp * 4, magnitude)
+    _sync_math_warps(spec)
+    rows = [part.row + first + lane % min(tokens, WARP) for first in range(0, tokens, WARP)]
+    entries = [  # each warp works every scale out, a lane to a token
+        [
+            magnitude
+            for warp in range(0, spec.math_warps, 4)
+            for magnitude in ptx.load(board + row * spec.board_pitch + warp * 4, Float32, 4)
+        ]
+        for row in rows
+    ]
+    _sync_math_warps(spec)
+    inverses = []
+    for row, entry in zip(rows, entries, strict=True):
+        scale, inverse = numerics.scale_and_inverse(largest_magnitude(entry))
+        writes = (row < tile.rows) & (part.warp == 0) & (lane < tokens)
+        ptx.store(_scale_address(out, tile, row), scale, where=writes)
+        inverses.append(inverse)
+    channel, further = _column(spec, part), 8
     if spec.expands:
         channel, further = dealt(channel, mixed=spec.staging.mixed), dealt(further)
     start = out.matrix.address + tile.column + channel
-    inverses = []
-    for first in range(0, tokens, WARP):  # each warp works every scale out, a lane to a token
-        row = part.row + first + lane % min(tokens, WARP)
-        entry = board + row * MATH_WARPS * 4
-        magnitudes = ptx.load(entry, Float32, 4) + ptx.load(entry + 16, Float32, 4)
-        scale, inverse = numerics.scale_and_inverse(largest_magnitude(magnitudes))
-        writes = (row < tile.rows) & (warp == 0) & (lane < tokens)
-        ptx.store(_scale_address(out, tile, row), scale, where=writes)
-        inverses.append(inverse)
-    for i, row in own_tokens(part, tokens):
+    for (i, row), its in zip(own_tokens(part, tokens), own, strict=True):
         inverse = cute.arch.shuffle_sync(inverses[2 * i // WARP], (row - part.row) & (WARP - 1))
-        pair, real = numerics.to_fp8(h[i], h[i + 2], inverse), row < tile.rows
+        pair, real = numerics.to_fp8(its[0], its[-1], inverse), row < tile.rows
         address = ptx.offset(start, tile.row + row, Int32(out.matrix.row_stride))
-        ptx.store_low(address, pair, 8, where=real)
-        ptx.store_low(address + further, pair >> 8, 8, where=real)
-    _sync_math_warps()
+        for column in range(columns):
+            ptx.store_low(address + column * further, pair >> 8 * column, 8, where=real)

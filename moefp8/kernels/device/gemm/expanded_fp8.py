@@ -3,14 +3,12 @@
 The sums count in each row's running units: see `isa/tops.py`.
 """
 
-import functools
-import operator
+from collections.abc import Iterator
 from typing import Any
 
-import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from moefp8.kernels.config.spec import MMA_ROWS, WIDE, GemmSpec
+from moefp8.kernels.config.spec import BOX_ROWS, MMA_ROWS, WIDE, GemmSpec
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.epilogues import Output, Part, lane_of
@@ -19,30 +17,34 @@ from moefp8.kernels.device.isa import mma, ptx
 from moefp8.kernels.device.isa import tops as running
 from moefp8.kernels.device.isa.numerics import fma, times
 
-OVERLAPPED = 48  # tokens, up to which a short tile has registers for two products
+EARLY = 32  # tokens, up to which there are registers for the next loads while a product runs
 
 
-def _first_row(part: Part, p: int) -> Int32:
-    """Of this warp's 16 in a stage. Each four lanes have one, and the one that is 8 further."""
-    return (part.first_pass + p) * MMA_ROWS + part.warp % 4 * 16
+def _rows(spec: GemmSpec, part: Part) -> tuple[Int32, int]:
+    """This warp's first row in a stage, and how far its second eight lie from its first eight."""
+    if spec.own_columns == 1:
+        return part.warp // 8 * BOX_ROWS + part.warp % 8 * 8, MMA_ROWS
+    return part.first_pass * MMA_ROWS + part.warp % 4 * 16, 8
 
 
 def _scales(spec: GemmSpec, b: Any, stage: Stage, part: Part, d: int, p: int) -> Any:
-    row = _first_row(part, 0) + cute.arch.lane_idx() // 4
+    first, further = _rows(spec, part)
+    row = first + cute.arch.lane_idx() // 4
 
     def entry(index: int, j: int = 0) -> Int32:
         size = spec.staging.planes[index].size
         own = pipeline.entry(spec, b, stage, index, row, d, j) + p * MMA_ROWS * size
-        upper, lower = (ptx.load_low(own + r * size, 8 * size) for r in (0, 8))
+        upper, lower = (ptx.load_low(own + r * size, 8 * size) for r in (0, further))
         return upper | lower << 16
 
     return formats.module_of(spec.weights).scales(entry, b)
 
 
 def _codes(spec: GemmSpec, stage: Stage, part: Part, d: int, p: int) -> list[list[Int32]]:
-    own = stage.weights + _first_row(part, 0) * spec.weight_row_bytes + cute.arch.lane_idx() * 16
+    first, further = _rows(spec, part)
+    own = stage.weights + first * spec.weight_row_bytes + cute.arch.lane_idx() * 16
     own += (d * spec.tile_n + p * MMA_ROWS) * spec.weight_row_bytes
-    return [ptx.load(own + r * 8 * spec.weight_row_bytes, count=4) for r in range(2)]
+    return [ptx.load(own + r * further * spec.weight_row_bytes, count=4) for r in range(2)]
 
 
 def first_tops(spec: GemmSpec) -> Any:
@@ -58,96 +60,51 @@ def units(spec: GemmSpec, b: Any, out: Output, tile: Tile, part: Part) -> list[l
     """For each pass and row, where the format has a factor for each."""
     row_of_eight = lane_of(spec) // 4
 
-    def unit(p: int, further: int) -> Any:
-        within = part.warp * 16 if spec.gated else _first_row(part, p)
-        row = tile.column + within + row_of_eight + further
-        return formats.unit(spec, b, tile.expert, p * spec.gated * out.n + row, row < out.n)
+    def unit(p: int, second: int) -> Any:
+        up, within = 0, _rows(spec, part)[0] + p * MMA_ROWS + 8 * second
+        if spec.own_columns == 1:
+            up, within = second, part.warp * 8
+        elif spec.gated:
+            up, within = p, part.warp * 16 + 8 * second
+        row = tile.column + within + row_of_eight
+        return formats.unit(spec, b, tile.expert, up * out.n + row, row < out.n)
 
-    return [[unit(p, further) for further in (0, 8)] for p in range(spec.passes)]
+    return [[unit(p, second) for second in range(2)] for p in range(spec.passes)]
 
 
 def step(
     spec: GemmSpec, b: Any, sums: Any, tops: Any, part: Part, stage: Stage, phase: Int32, width: int
 ) -> None:
-    """For the first `width` tokens."""
+    """For the first `width` tokens. More than the registers have room for take two products."""
+    module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
     work = [(d, p) for d in range(spec.depth) for p in range(spec.passes)]
+    size = width if width <= spec.longest_product else width // 2
+    early = width <= EARLY and spec.tile_m < WIDE and tops is not None
     ptx.wait(stage.full, phase)
-    scales = [_scales(spec, b, stage, part, *unit) for unit in work]
-    run = _overlapped if width <= OVERLAPPED and spec.tile_m < WIDE else _in_turn
-    run(spec, b, sums, tops, part, stage, list(zip(work, scales, strict=True)), width)
-    cute.arch.sync_warp()
-    pipeline.release(spec, stage)
-
-
-def _tokens(spec: GemmSpec, stage: Stage, d: int, first: int = 0) -> Int32:
-    return mma.descriptor(stage.tokens) + (d * spec.tile_m + first) * 8
-
-
-def _overlapped(
-    spec: GemmSpec, b: Any, sums: Any, tops: Any, part: Part, stage: Stage, work: list, width: int
-) -> None:
-    """Each product runs while the next is expanded. The sums are few, so they always convert."""
-    module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
-    passes, history = [p for (_, p), _ in work], None
-    if tops is not None:  # each pass's tops before this stage, and then each product's own
-        history = cute.make_rmem_tensor(spec.passes + len(work), Int32)
-        for i, p in enumerate([*range(spec.passes), *passes]):
-            history[i] = tops[p]
-        exponents = [module.exponents(scales, b) for _, scales in work]
-        _raise_history(spec, tops, history, passes, exponents)
-
-    def start(j: int) -> list[Float32]:
-        (d, p), scales = work[j]
-        own = None if history is None else history[spec.passes + j]
-        found = module.fp8_factors(tables, own, scales, b)
-        operand = formats.operand(spec, _codes(spec, stage, part, d, p), found)
-        return mma.start_product_of(operand, _tokens(spec, stage, d), width)
-
-    ahead = start(0)
-    for j, ((d, p), _) in enumerate(work):
-        product, is_last = ahead, j + 1 == len(work)
-        if not is_last:
-            ahead = start(j + 1)
-        if history is not None:  # the passes take turns
-            _multiply(
-                spec, sums, p, width, running.conversions(history[j], history[spec.passes + j])
-            )
-        _add(spec, sums, stage, d, p, mma.finish_products(product, leaving=int(not is_last)))
-
-
-@cute.jit
-def _raise_history(
-    spec: Constexpr[GemmSpec], tops: Any, history: Any, passes: Constexpr[list], exponents: list
-) -> None:
-    """Step by step, so that a row's bits do not depend on the stage's depth."""
-    if _any_rises([tops[p] for p in passes], exponents):
-        for j in cutlass.range_constexpr(len(passes)):
-            tops[passes[j]] = running.raised(tops[passes[j]], exponents[j])
-            history[spec.passes + j] = tops[passes[j]]
-
-
-def _any_rises(tops: list[Int32], exponents: list[Int32]) -> Any:
-    changes = (running.larger(top, own) ^ top for top, own in zip(tops, exponents, strict=True))
-    return cute.arch.vote_any_sync(functools.reduce(operator.or_, changes) != 0)
-
-
-def _in_turn(
-    spec: GemmSpec, b: Any, sums: Any, tops: Any, part: Part, stage: Stage, work: list, width: int
-) -> None:
-    """More tokens than the registers have room for take two products of one operand."""
-    module, tables = formats.module_of(spec.weights), pipeline.buffers(spec).tables
-    codes, size = _codes(spec, stage, part, *work[0][0]), width if width <= WIDE else width // 2
-    for j, ((d, p), scales) in enumerate(work):
+    all_scales = [_scales(spec, b, stage, part, *unit) for unit in work]
+    codes = _codes(spec, stage, part, *work[0])
+    for j, ((d, p), scales) in enumerate(zip(work, all_scales, strict=True)):
         if tops is not None:
             _raise_tops(spec, sums, tops, p, module.exponents(scales, b), width)
         found = module.fp8_factors(tables, None if tops is None else tops[p], scales, b)
         operand, product = formats.operand(spec, codes, found), list[Float32]()
         for first in range(0, width, size):
-            product = mma.start_product_of(operand, _tokens(spec, stage, d, first), size, product)
+            tokens = mma.descriptor(stage.tokens, clustered=False) + (d * spec.tile_m + first) * 8
+            product = mma.start_product_of(operand, tokens, size, product)
+            is_next = j + 1 < len(work) and first + size == width
+            token_scales = _token_scales(spec, stage, d, first, size)
+            if early:
+                token_scales = iter(list(token_scales))
+                if is_next:
+                    codes = _codes(spec, stage, part, *work[j + 1])
+                cute.arch.sync_warp()  # or the assembler would move them behind the wait
             product = mma.finish_products(product)
-            if j + 1 < len(work) and first + size == width:  # where the operand has just been
-                codes = _codes(spec, stage, part, *work[j + 1][0])
-            _add(spec, sums, stage, d, p, product, first)
+            if is_next and not early:
+                codes = _codes(spec, stage, part, *work[j + 1])
+            for i, scale in enumerate(token_scales):
+                at = (p * spec.tile_m + first) // 2 + i
+                sums[at] = fma(product[i], scale, sums[at])
+    pipeline.release_together(spec, stage)
 
 
 @cute.jit
@@ -159,8 +116,9 @@ def _raise_tops(
     exponents: Int32,
     width: Constexpr[int],
 ) -> None:
+    """Step by step, so that a row's bits do not depend on the stage's depth."""
     before = tops[p]
-    if _any_rises([before], [exponents]):
+    if cute.arch.vote_any_sync(running.rises(before, exponents)):
         tops[p] = running.raised(before, exponents)
         _multiply(spec, sums, p, width, running.conversions(before, tops[p]))
 
@@ -171,17 +129,13 @@ def _multiply(spec: GemmSpec, sums: Any, p: int, width: int, rows: list[Float32]
         sums[at] = times(sums[at], rows[i // 2 % 2])
 
 
-def _add(
-    spec: GemmSpec, sums: Any, stage: Stage, d: int, p: int, product: list[Float32], first: int = 0
-) -> None:
-    """The product is of the tokens from `first` on."""
+def _token_scales(spec: GemmSpec, stage: Stage, d: int, first: int, size: int) -> Iterator[Float32]:
+    """For each value of a product of the tokens from `first` on. Each is loaded when it is due."""
     count = spec.scales_at_once
     own = stage.token_scales + cute.arch.lane_idx() % 4 * 4 * count
-    for start in range(0, len(product), 2 * count):
-        tokens = ptx.load(own + (d * spec.tile_m + first + 2 * start) * 4, Float32, count)
-        for i in range(2 * count):
-            at = (p * spec.tile_m + first) // 2 + start + i
-            sums[at] = fma(product[start + i], tokens[i // 4 * 2 + i % 2], sums[at])
+    for token in range(first, first + size, 4 * count):
+        scales = ptx.load(own + (d * spec.tile_m + token) * 4, Float32, min(count, size // 4))
+        yield from (scales[i // 4 * 2 + i % 2] for i in range(2 * len(scales)))
 
 
 def last_units(spec: GemmSpec, tops: Any) -> list[list[Float32]]:

@@ -6,8 +6,8 @@ import cutlass
 from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map as tma
 
-from moefp8.kernels.config.arguments import MASKED, Matrix, Problem
-from moefp8.kernels.config.spec import REGISTERS, RESERVED, WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.config.arguments import BY_L2, MASKED, Matrix, Problem
+from moefp8.kernels.config.spec import RESERVED, WARP, WARPGROUP, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import (
@@ -73,7 +73,6 @@ def _take_roles(
     spec: Constexpr[GemmSpec], problem: Problem, a: Matrix, b: Any, out: Output, maps: tuple
 ) -> None:
     warp = cute.arch.warp_idx()
-    math_warps = spec.math_groups * WARPGROUP // WARP
     if warp == 0:
         if ptx.is_one_lane():
             pipeline.initialise(spec)
@@ -83,16 +82,16 @@ def _take_roles(
             weight_loader.prefetch_first_tile(spec, problem, b, thread)
     _sync_cluster(spec)  # no barrier is used, from either block, before it exists
 
-    if warp < math_warps:
+    if warp < spec.math_warps:
         if cutlass.const_expr(spec.shifts_registers):
-            cute.arch.setmaxregister_increase((REGISTERS - spec.loader_registers) // 2)
+            cute.arch.setmaxregister_increase(spec.math_registers)
         if warp == 0:
             weight_loader.prefetch_weights(spec, problem, b)
         mainloop.multiply(spec, problem, b, out, warp)
     else:
         if cutlass.const_expr(spec.shifts_registers):
             cute.arch.setmaxregister_decrease(spec.loader_registers)
-        role = warp - math_warps
+        role = warp - spec.math_warps
         if role == 0:
             if cute.arch.block_idx()[0] % spec.cluster == 0:
                 scheduler.schedule(spec, problem)
@@ -125,7 +124,8 @@ def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[
     box = weight_loader.weight_box(spec)
     shape = [problem.k // (STEP // box[0]), problem.n, box[2], problem.experts]
     strides = [b.row_stride, b.row_stride * problem.n, b.group_stride]
-    maps = [tensor_map(b.address, 1, shape, strides, box, swizzle=box[0] == ROW_BYTES)] * 4
+    swizzle, paired = box[0] == ROW_BYTES, Int32(problem.paired == BY_L2)
+    maps = [tensor_map(b.address, 1, shape, strides, box, swizzle, paired)] * 4
     planes = formats.plane_maps(
         spec, b, [problem.k, *shape[1:]], lambda plane: weight_loader.plane_box(spec, b, plane)
     )

@@ -15,7 +15,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.kernels.config.arguments import Problem
-from moefp8.kernels.config.spec import MMA_ROWS, WIDE, GemmSpec
+from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES
 from moefp8.kernels.device.gemm import (
     bands,
@@ -25,6 +25,7 @@ from moefp8.kernels.device.gemm import (
     pair_epilogues,
     pipeline,
     portable,
+    relay,
 )
 from moefp8.kernels.device.gemm.epilogues import Output, Part
 from moefp8.kernels.device.gemm.loaders import steps
@@ -42,6 +43,7 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, b: Any, out: Output, w
     group = warp // 4
     index, phase, passed = Int32(0), Int32(0), Int32(0)
     tile = pipeline.next_tile(spec, index, phase)
+    relay.report(spec, problem, Int32(0), tile.expert)
     while tile.expert >= 0:
         epilogues.prefetch_bias(spec, out, tile)
         if cutlass.const_expr(spec.swapped):
@@ -60,14 +62,12 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, b: Any, out: Output, w
             for _step in cutlass.range(steps(spec, problem), unroll=1):
                 stage = pipeline.stage(spec, index)
                 ptx.wait(stage.full, phase)
-                # Lanes leave a wait one by one. Were the stage refilled before the last had looked,
-                # that lane would wait for a phase that has passed.
-                cute.arch.sync_warp()
-                pipeline.release(spec, stage)
+                pipeline.release_together(spec, stage)
                 index, phase = pipeline.advance(spec, index, phase)
             bands.report(spec, problem, passed, tile)
-        passed = bands.band_of(spec, problem, tile)
+        passed, before = bands.band_of(spec, problem, tile), tile.expert
         tile = pipeline.next_tile(spec, index, phase)
+        relay.report(spec, problem, before, tile.expert)
     bands.report(spec, problem, passed, tile)
     if cutlass.const_expr(not spec.swapped):
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores
@@ -169,7 +169,7 @@ def _swapped_tile(
     accumulator = cute.make_rmem_tensor(spec.passes * spec.group_tokens // 2, Float32)
     accumulator.fill(0.0)
     # The tallest FP8 tiles have no registers in which to hold their rows' terms meanwhile.
-    run, ahead = spec.run, spec.operand == "bf16" or spec.tile_m < WIDE
+    run, ahead = spec.run, spec.operand == "bf16" or not spec.shifts_registers
     terms = _row_terms(spec, b, out, tile, part) if cutlass.const_expr(ahead) else None
     tops = expanded_fp8.first_tops(spec)
     index, phase = _swapped_steps(
@@ -215,7 +215,7 @@ def _swapped_steps(
                 _swapped_step(spec, accumulator, part, stage, phase, width)
             index, phase = pipeline.advance(spec, index, phase)
     elif cutlass.const_expr(width < spec.group_tokens):
-        wider = width + spec.run
+        wider = width + spec.widths.step
         index, phase = _swapped_steps(
             spec, problem, b, accumulator, tops, tile, part, index, phase, wider
         )

@@ -132,6 +132,16 @@ def release(spec: GemmSpec, read: Stage) -> None:
         ptx.arrive_in_cluster(ptx.in_block(read.empty, lane & 1), lane < 2)
 
 
+def release_together(spec: GemmSpec, read: Stage) -> None:
+    """`release`, where no WGMMA has just brought the lanes together.
+
+    They leave a wait one by one. Were the stage refilled before the last had looked, that lane
+    would wait for a phase that has passed.
+    """
+    cute.arch.sync_warp()
+    release(spec, read)
+
+
 def post(spec: GemmSpec, tile: Tile) -> None:
     """Lane r puts its tile in the mailbox of block r."""
     mail, lane = mailbox(spec), cute.arch.lane_idx()

@@ -36,7 +36,7 @@ def step(
         if rows > run:
             for d in cutlass.range_constexpr(spec.depth):
                 _run(spec, accumulator, part, stage, d, run)
-    _release(spec, stage)
+    pipeline.release_together(spec, stage)
 
 
 def _run(spec: GemmSpec, accumulator: Any, part: Part, stage: Stage, d: int, first: int) -> None:
@@ -104,7 +104,7 @@ def expanding_step(
         for half in cutlass.range(2, unroll=1):
             _add_expanded(spec, b, sums, warp, stage, width, half)
     if cutlass.const_expr(not _is_held(spec)):
-        _release(spec, stage)
+        pipeline.release_together(spec, stage)
 
 
 def _is_held(spec: GemmSpec) -> bool:
@@ -133,7 +133,7 @@ def _add_expanded(
     ]
     held = {place: tokens(*place) for place in work if _is_held(spec)}
     if held:
-        _release(spec, stage)
+        pipeline.release_together(spec, stage)
     for d, quarter, first in work:
         if quarter == first == 0:
             words = [formats.operand(spec, codes, own.bf16_factors(s, b)) for codes, s in rows[d]]
@@ -143,8 +143,3 @@ def _add_expanded(
             four = [sums[at + i] for i in range(4)]
             for i, value in enumerate(mma.multiply_add(a, eight[2 * k :][:2], four, "bf16")):
                 sums[at + i] = value
-
-
-def _release(spec: GemmSpec, stage: Stage) -> None:
-    cute.arch.sync_warp()
-    pipeline.release(spec, stage)

@@ -11,7 +11,7 @@ from moefp8.kernels.config.protocol import TOKEN_WARPS, tokens_by_tma
 from moefp8.kernels.config.spec import MMA_ROWS, WARP, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES
 from moefp8.kernels.config.tiles import SHARED_ACTIVATIONS
-from moefp8.kernels.device.gemm import pipeline, scheduler
+from moefp8.kernels.device.gemm import pipeline, relay, scheduler
 from moefp8.kernels.device.gemm.loaders import (
     copy_box,
     group_of,
@@ -41,13 +41,11 @@ def load_tokens(
     thread = warp * WARP + lane
     count = steps(spec, problem)
     asking = when_to_ask(count)
-    # Every result depends on these warps, so nothing is written before the previous kernel has
-    # ended. And the next kernel, which starts only now, may rely on all before this one.
-    ptx.wait_for_previous_kernel()
-    ptx.start_next_kernel()
+    relay.wait_at_start(spec, problem)
 
     index, phase, turn = Int32(0), Int32(1), Int32(0)
     tile = scheduler.next_tile(spec, problem, turn)
+    relay.wait_for(spec, problem, Int32(0), tile.expert)
     while tile.expert >= 0:
         scales = _scale_rows(spec, problem, a, tile, thread)
         offsets = _gathered_rows(spec, problem, a, tile, thread)
@@ -65,8 +63,9 @@ def load_tokens(
             _copy_token_scales(spec, problem, a, tile, stage, step, thread, scales)
             ptx.arrive_after_copies(stage.full)
             index, phase = pipeline.advance(spec, index, phase)
-        turn += 1
+        turn, before = turn + 1, tile.expert
         tile = scheduler.next_tile(spec, problem, turn)
+        relay.wait_for(spec, problem, before, tile.expert)
 
     last = pipeline.stage(spec, index)
     ptx.wait(last.empty, phase)
@@ -178,14 +177,15 @@ def _gather(
     """
     row, chunk = thread // CHUNKS, thread % CHUNKS
     stride = TOKEN_THREADS // CHUNKS
-    per_box = token_box(spec)[1] // stride
-    for d in cutlass.range_constexpr(spec.token_rows):
-        k = (step * spec.token_rows + d) * ROW_BYTES + chunk * CHUNK
-        rows_left = select_(k < token_width(spec, problem), tile.rows - row, Int32(0))
-        target = stage.tokens + (d * spec.tile_m + row) * ROW_BYTES + (chunk ^ row) * CHUNK
-        column = a.address + k
-        for first in cutlass.range_constexpr(0, len(offsets), per_box):
-            if first * stride < tile.rows:
-                for i in cutlass.range_constexpr(first, first + per_box):
-                    source = ptx.offset(column, offsets[i])
-                    ptx.copy(target + i * stride * ROW_BYTES, source, CHUNK, i * stride < rows_left)
+    together = (spec.widths.step if spec.swapped else MMA_ROWS) // stride  # as a product takes them
+    start = step * spec.token_rows * ROW_BYTES + chunk * CHUNK
+    target, column = stage.tokens + row * ROW_BYTES + (chunk ^ row) * CHUNK, a.address + start
+    for first in cutlass.range_constexpr(0, len(offsets), together):
+        if first == 0 or first * stride < tile.rows:
+            for i in cutlass.range_constexpr(first, first + together):
+                source = ptx.offset(column, offsets[i])
+                for d in cutlass.range_constexpr(spec.token_rows):
+                    inside = start + d * ROW_BYTES < token_width(spec, problem)
+                    real = i * stride < select_(inside, tile.rows - row, Int32(0))
+                    place = target + (d * spec.tile_m + i * stride) * ROW_BYTES
+                    ptx.copy(place, source + d * ROW_BYTES, CHUNK, real)

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK, blocks
-from moefp8.kernels.config.arguments import Problem
+from moefp8.kernels.config.arguments import BY_LOADER, Problem
 from moefp8.kernels.config.protocol import weight_copy_lanes, weight_scale_lanes
 from moefp8.kernels.config.spec import BOX_ROWS, MMA_ROWS, WARP, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES, STEP, Plane
@@ -88,10 +88,11 @@ def _load_weight_boxes(
     size = spec.operands.tokens
     ptx.store(stage.tile, *pipeline.words(tile), where=step == 0)
     ptx.arrive_expecting(stage.full, size + formats.plane_bytes(spec, b, spec.depth * spec.tile_n))
-    for i, at in enumerate(boxes):
-        target, shared = stage.weights + i * (size // len(boxes)), tile.shared == SHARED_WEIGHTS
-        load_box(spec, target, stage.full, maps[0], at, policy, shared, step + i)
     across = len(boxes) // spec.depth
+    # Memory is faster when the pieces of a row are asked for together.
+    for i in sorted(range(len(boxes)), key=lambda i: i % across):
+        target, shared = stage.weights + i * (size // len(boxes)), tile.shared == SHARED_WEIGHTS
+        load_box(spec, target, stage.full, maps[0], boxes[i], policy, shared, step + i)
     for index, plane in enumerate(spec.staging.planes):
         entries = plane.entries * spec.depth
         for i, (_, row, half, expert) in enumerate(boxes[:across]):
@@ -200,7 +201,7 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Any, maps: tupl
     """`maps` are the tensor maps of the codes, and of each plane."""
     lane = cute.arch.lane_idx()
     copies_scale, copies = lane < weight_scale_lanes(spec), lane < weight_copy_lanes(spec)
-    policy = select_(problem.streamed != 0, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL))
+    policy = ptx.policy_of(problem.streamed)
     count = steps(spec, problem)
     asking = when_to_ask(count)
 
@@ -214,6 +215,10 @@ def load_weights(spec: Constexpr[GemmSpec], problem: Problem, b: Any, maps: tupl
             pipeline.ask_for_next(spec, step == asking)
             stage = pipeline.stage(spec, index)
             ptx.wait(stage.empty, phase)
+            if cutlass.const_expr(spec.depth * spec.weight_row_bytes == ROW_BYTES):  # noqa: SIM102
+                if (problem.paired == BY_LOADER) & (step & 1 == 0) & (step + 1 < count):
+                    following, its_phase = pipeline.advance(spec, index, phase)
+                    ptx.wait(pipeline.stage(spec, following).empty, its_phase)
             if cutlass.const_expr(spec.loop == "portable"):
                 _copy_weights(spec, problem, b, tile, stage, step)
             else:

@@ -16,9 +16,9 @@ def tensor_map(
     strides: list,
     box: tuple,
     swizzle: bool = True,
-    promotion: int = 256,
+    paired: Any = 0,
 ) -> Any:
-    """Axes run from the contiguous one outward."""
+    """Axes run from the contiguous one outward. L2 fetches whole lines, or `paired` ones."""
     return tma.create_tensor_map_tiled(
         address,
         _BY_SIZE[size],
@@ -26,5 +26,5 @@ def tensor_map(
         [stride // 16 for stride in strides],
         box,
         swizzle=tma.TensorMapSwizzle.s128b if swizzle else tma.TensorMapSwizzle.none,
-        l2_promotion=tma.TensorMapL2Promotion[f"l2_{promotion}b"],
+        l2_promotion=int(tma.TensorMapL2Promotion.l2_128b) + paired,
     )

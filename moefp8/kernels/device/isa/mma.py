@@ -34,9 +34,23 @@ def multiply_add(
     return asm(text, *a, *b, *c, outputs=[Float32] * 4)
 
 
-def descriptor(address: Int32) -> Int32:
-    """The low word that describes an operand tile. It counts in units of 16 bytes."""
-    return ((address & 0x3FFFF) >> 4) | (1 << 16)
+def descriptor(address: Int32, clustered: bool = True) -> Int32:
+    """The low word that describes an operand tile. It counts in units of 16 bytes.
+
+    In a cluster, an address's high bits name the block.
+    """
+    return ((address & 0x3FFFF if clustered else address) >> 4) + (1 << 16)
+
+
+def _described(name: str, operand: int) -> str:
+    """Declares a whole descriptor, whose low word is that operand."""
+    return f".reg .b64 {name}; mov.b64 {name}, {{${operand}, {_SWIZZLED_ROWS}}};"
+
+
+def _moved(name: str, size: int) -> str:
+    """By so many bytes. Made anew, a descriptor would take three instructions and not one."""
+    words = f".reg .b32 low, high; mov.b64 {{low, high}}, {name};"
+    return f"{{ {words} add.s32 low, low, {size // 16}; mov.b64 {name}, {{low, high}}; }}"
 
 
 def start_products(
@@ -49,15 +63,14 @@ def start_products(
     """
     size = n // 2
     total = size * len(pairs)
-    lines = ["{ .reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
+    lines = ["{ wgmma.fence.sync.aligned;"]
     for step in range(STEP // MMA_DEPTH):
         for i in range(len(pairs)):
-            for side, name in enumerate("ab"):
-                lines.append(f"add.s32 low, ${total + 2 * i + side}, {step * MMA_DEPTH // 16};")
-                lines.append(f"mov.b64 {name}, {{low, {_SWIZZLED_ROWS}}};")
+            for j, name in enumerate((f"a{i}", f"b{i}"), total + 2 * i):
+                lines.append(_moved(name, MMA_DEPTH) if step else _described(name, j))
             lines.append(
                 f"wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 "
-                f"{registers(i * size, size)}, a, b, {int(step > 0)}, 1, 1;"
+                f"{registers(i * size, size)}, a{i}, b{i}, {int(step > 0)}, 1, 1;"
             )
     lines.append("wgmma.commit_group.sync.aligned; }")
     inputs = [*(d for pair in pairs for d in pair), *over]
@@ -69,10 +82,9 @@ def start_product_of(
 ) -> list[Float32]:
     """`start_products` for one product, whose [64, 128] operand is in 16 words of each thread."""
     size = n // 2
-    lines = ["{ .reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
+    lines = ["{ wgmma.fence.sync.aligned;"]
     for step in range(STEP // MMA_DEPTH):
-        lines.append(f"add.s32 low, ${size}, {step * MMA_DEPTH // 16};")
-        lines.append(f"mov.b64 b, {{low, {_SWIZZLED_ROWS}}};")
+        lines.append(_moved("b", MMA_DEPTH) if step else _described("b", size))
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 {registers(0, size)}, "
             f"{registers(size + 1 + 4 * step, 4)}, b, {int(step > 0)}, 1, 1;"
@@ -88,9 +100,9 @@ def add_products(
 ) -> list[Float32]:
     """Start adding BF16 products of 16 channels: four words, by the tokens at a byte offset."""
     size = len(sums)
-    lines = ["{ .reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
+    lines = ["{ wgmma.fence.sync.aligned;", _described("b", size)]
     for i, offset in enumerate(offsets):
-        lines.append(f"add.s32 low, ${size}, {offset // 16}; mov.b64 b, {{low, {_SWIZZLED_ROWS}}};")
+        lines.append(_moved("b", offset - [0, *offsets][i]))
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * size}k16.f32.bf16.bf16 {registers(0, size)}, "
             f"{registers(size + 1 + 4 * i, 4)}, b, 1, 1, 1, 0;"
@@ -129,7 +141,6 @@ def leave_running(groups: int) -> None:
     asm(f"wgmma.wait_group.sync.aligned {groups};")
 
 
-def finish_products(fragments: list[Float32], leaving: int = 0) -> list[Float32]:
-    """`leaving` later groups of products may still run."""
-    text, outputs = f"wgmma.wait_group.sync.aligned {leaving};", [Float32] * len(fragments)
+def finish_products(fragments: list[Float32]) -> list[Float32]:
+    text, outputs = "wgmma.wait_group.sync.aligned 0;", [Float32] * len(fragments)
     return asm(text, *fragments, outputs=outputs, in_place=len(fragments))

@@ -73,20 +73,22 @@ def to_fp8(low: Float32, high: Float32, inverse: Float32) -> Int32:
     return asm(text, times(low, inverse), times(high, inverse), outputs=[Int32], pure=True)
 
 
-def quantized(values: Sequence[Float32], left: Int32) -> tuple[list[Int32], Float32]:
-    """A half warp's scale block: this thread's two words, and the scale.
-
-    Values beyond `left` become zeros, which pad the row.
-    """
-    values = [select_(i < left, value, Float32(0)) for i, value in enumerate(values)]
-    scale, inverse = scale_and_inverse(across_lanes(largest_magnitude(values), larger, 1, 2, 4, 8))
-    pairs = [to_fp8(values[i], values[i + 1], inverse) for i in range(0, VECTOR, 2)]
-    return [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)], scale
+def within(values: Sequence[Float32], left: Int32) -> list[Float32]:
+    """Values beyond `left` become zeros, which pad the row."""
+    return [Float32(select_(i < left, value, Float32(0))) for i, value in enumerate(values)]
 
 
-def paired(values: Sequence[Float32], left: Int32) -> list[Int32]:
-    """A thread's eight values as dealt BF16: word m has m and m + 4. Beyond `left` are zeros."""
-    values = [Float32(select_(i < left, value, Float32(0))) for i, value in enumerate(values)]
+def quantized(vectors: Sequence[Sequence[Float32]]) -> tuple[list[list[Int32]], Float32]:
+    """Of a scale block that adjacent lanes share: two words for each vector, and the scale."""
+    distances = (1, 2, 4, 8)[: 5 - len(vectors).bit_length()]
+    magnitude = largest_magnitude([value for values in vectors for value in values])
+    scale, inverse = scale_and_inverse(across_lanes(magnitude, larger, *distances))
+    pairs = [[to_fp8(v[i], v[i + 1], inverse) for i in range(0, VECTOR, 2)] for v in vectors]
+    return [[own[i] | (own[i + 1] << 16) for i in (0, 2)] for own in pairs], scale
+
+
+def paired(values: Sequence[Float32]) -> list[Int32]:
+    """A thread's eight values as dealt BF16: word m has m and m + 4."""
     return pack([values[m + far] for m in range(4) for far in (0, 4)], "bfloat16")
 
 
@@ -139,7 +141,7 @@ def load_vector(vectors: Any, expert: Int32, column: Int32, left: Int32) -> list
     words += load(address + 16, count=4, where=wide & (left > 4))
     choices = zip(*(unpack(words, dtype)[:VECTOR] for dtype in SIZE), strict=True)
     values = [select_(wide, c, select_(vectors.type == BFLOAT16, a, b)) for a, b, c in choices]
-    return [Float32(select_(i < left, value, Float32(0))) for i, value in enumerate(values)]
+    return within(values, left)
 
 
 def across_lanes(value: Any, merge: Callable[[Any, Any], Any], *distances: int) -> Any:

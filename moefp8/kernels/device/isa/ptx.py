@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, as_numeric, cute
+from cutlass import Boolean, Float32, Int32, Int64, as_numeric, cute, select_
 from cutlass._mlir.dialects import llvm
 
 ARCH: ContextVar[str] = ContextVar("ARCH")  # whose instructions may be used
@@ -76,9 +76,20 @@ def load(address: Any, kind: type = Int32, count: int = 1, where: Any = None) ->
     return asm(text, address, outputs=[kind] * count, where=where)
 
 
+def load_under(policy: Int64, address: Int64, where: Any) -> list[Int32]:
+    """Four words that L1 has no use for."""
+    text = f"ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {registers(0, 4)}, [$4], $5;"
+    return asm(text, address, policy, outputs=[Int32] * 4, where=where)
+
+
 def load_low(address: Int32, bits: int) -> Int32:
     """8 or 16 bits of shared memory."""
     return asm(f"ld.shared.u{bits} $0, [$1];", address, outputs=[Int32])
+
+
+def policy_of(streamed: Int32) -> Int64:
+    """For L2: what is read only once leaves first."""
+    return Int64(select_(streamed != 0, Int64(EVICT_FIRST), Int64(EVICT_NORMAL)))
 
 
 def _hint(keep: bool) -> tuple[str, str]:

@@ -31,15 +31,23 @@ def larger(a: Int32, b: Int32) -> Int32:
     return _halves("max", a, b)
 
 
+def rises(tops: Int32, exponents: Int32) -> Any:
+    """Whether either is above its top, and so borrows from its half's highest bit."""
+    return (tops - exponents) & ~(0x7FFF * BOTH) != 0
+
+
 def raised(tops: Int32, exponents: Int32) -> Int32:
     """The tops after one more step, whose channels are in four threads."""
     return numerics.across_lanes(larger(tops, exponents), larger, 1, 2)
 
 
-def below(tops: Int32, exponents: Int32) -> list[Int32]:
-    """Each row's distance, times the size of a table."""
-    both = _halves("min", tops - exponents, FARTHEST * BOTH) * TABLE_BYTES
-    return [both & 0xFFFF, both >> 16]
+def below(tables: Int32, tops: Int32, exponents: Int32) -> list[Int32]:
+    """The address of the table for each row's distance."""
+    both, text = _halves("min", tops - exponents, FARTHEST * BOTH), "dp2a.lo.u32.u32 $0, $1, $2, 0;"
+    return [
+        tables + ptx.asm(text, both, TABLE_BYTES << 8 * row, outputs=[Int32], pure=True)
+        for row in range(2)
+    ]
 
 
 def _powers(exponents: Int32) -> list[Float32]:

@@ -4,11 +4,13 @@ from typing import Any
 
 from cutlass import Constexpr, Int32, Int64, cute, select_
 
-from moefp8.core.constants import blocks, ceil_div
+from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div
 from moefp8.kernels.config.arguments import Curve, Rows, Sort, Vectors
-from moefp8.kernels.config.spec import SMALL_BLOCK, ActivateSpec
+from moefp8.kernels.config.spec import SMALL_BLOCK, VECTOR, ActivateSpec
 from moefp8.kernels.device.isa import activation, numerics, ptx
-from moefp8.kernels.device.moe.quantize import LANES, place, store_quantized
+from moefp8.kernels.device.moe.quantize import place, store_quantized
+
+LANES = SCALE_BLOCK // VECTOR
 
 
 @cute.kernel
@@ -21,8 +23,7 @@ def activate(
 
 
 def _activate(spec: ActivateSpec, rows: Any, order: Any, curve: Any, bias: Any) -> None:
-    thread = cute.arch.block_idx()[0] * SMALL_BLOCK + cute.arch.thread_idx()[0]
-    slot, column = place(rows, thread // LANES)
+    slot, column = place(rows, cute.arch.block_idx()[0], LANES)
     row = ptx.load(order.position + Int64(slot) * 4, where=slot < order.slots)
     known = (slot < order.slots) & (row >= 0)
     left = select_(known, rows.width - column, Int32(0))
@@ -37,9 +38,8 @@ def _activate(spec: ActivateSpec, rows: Any, order: Any, curve: Any, bias: Any) 
     parts = [numerics.unpack(part, "float32") for part in words]
     if biases:
         parts = [list(map(numerics.plus, *pair)) for pair in zip(parts, biases, strict=True)]
-    store_quantized(
-        rows, row, column, left, known, activation.activate(spec.activation, curve, parts)
-    )
+    values = activation.activate(spec.activation, curve, parts)
+    store_quantized(rows, row, column, known, [numerics.within(values, left)])
 
 
 @cute.jit

@@ -1,9 +1,9 @@
-"""Quantising rows: half a warp to a scale block. The first blocks of the grid may sort instead."""
+"""Quantising rows: four lanes to a scale block. The first blocks of the grid may sort instead."""
 
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
+from cutlass import Constexpr, Int32, Int64, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK, blocks, ceil_div, round_up
 from moefp8.kernels.config.arguments import IN_ORDER, MIXED, Routing, Rows, Sort
@@ -13,9 +13,9 @@ from moefp8.kernels.device.isa import halves, numerics, ptx
 from moefp8.kernels.device.isa.numerics import SIZE
 from moefp8.kernels.device.moe import route, sort
 
-LANES = SCALE_BLOCK // VECTOR
-UNROLL = 4  # scale blocks to a half warp
-PER_BLOCK = SMALL_BLOCK // LANES * UNROLL
+LANES = 4  # more would spend longer on addresses and scales than fast memory takes
+FURTHER = range(0, SCALE_BLOCK, LANES * VECTOR)  # a thread's vectors, from its first
+PER_BLOCK = SMALL_BLOCK // LANES
 
 
 @cute.kernel
@@ -37,54 +37,56 @@ def quantize(spec: Constexpr[QuantizeSpec], rows: Rows, order: Sort, job: Routin
         _quantize_blocks(spec, rows, block - order.slices)
 
 
-def _quantize_blocks(spec: QuantizeSpec, rows: Any, block: Int32) -> None:
-    thread, loaded = cute.arch.thread_idx()[0], []
-    for i in range(UNROLL):  # all loads are in flight before the first is used
-        row, column = place(rows, block * PER_BLOCK + i * (SMALL_BLOCK // LANES) + thread // LANES)
-        left = select_(row < rows.height, rows.width - column, Int32(0))
-        address = rows.address + row * rows.stride + column * SIZE[spec.dtype]
-        loaded.append((row, column, left, numerics.vector_words(address, left, spec.dtype)))
-    for row, column, left, words in loaded:
-        values = numerics.unpack(words, spec.dtype)
-        store = store_quantized if spec.operand == "fp8" else _store_dealt
-        store(rows, row, column, left, row < rows.height, values)
+@cute.jit
+def _quantize_blocks(spec: Constexpr[QuantizeSpec], rows: Rows, block: Int32) -> None:
+    row, column = place(rows, block, LANES)
+    left = Int32(select_(row < rows.height, rows.width - column, Int32(0)))
+    vectors = _load(spec, rows, row, column, left)
+    if rows.width % VECTOR == 0:
+        _store(spec, rows, row, column, vectors)
+    else:
+        _store(spec, rows, row, column, _within(vectors, left))
 
 
-def _store_dealt(
-    rows: Any, row: Int32, column: Int32, left: Int32, exists: Any, values: list[Float32]
-) -> None:
-    own = column % SCALE_BLOCK
+def _load(spec: QuantizeSpec, rows: Any, row: Int32, column: Int32, left: Int32) -> list:
+    size, start = SIZE[spec.dtype], rows.address + row * rows.stride + column * SIZE[spec.dtype]
+    words = [numerics.vector_words(start + i * size, left - i, spec.dtype) for i in FURTHER]
+    return [numerics.unpack(own, spec.dtype) for own in words]
+
+
+def _within(vectors: list, left: Int32) -> list:
+    return [numerics.within(values, left - i) for i, values in zip(FURTHER, vectors, strict=True)]
+
+
+def _store(spec: QuantizeSpec, rows: Any, row: Int32, column: Int32, vectors: list) -> None:
+    if spec.operand == "fp8":
+        store_quantized(rows, row, column, row < rows.height, vectors)
+        return
+    own = column & SCALE_BLOCK - 1
     start = rows.data + row * rows.data_stride + 2 * (column - own + dealt(own, "bf16"))
-    for m, word in enumerate(numerics.paired(values, left)):
-        ptx.store(start + 2 * dealt(m, "bf16"), word, where=exists)
+    for m, words in enumerate(zip(*map(numerics.paired, vectors), strict=True)):
+        ptx.store(start + 2 * dealt(m, "bf16"), *words, where=row < rows.height)
 
 
-def place(rows: Any, unit: Int32) -> tuple[Int32, Int32]:
-    """The row of a half warp's scale block, and this thread's first column in it."""
-    per_row, lane = blocks(rows.width), cute.arch.thread_idx()[0] % LANES
+def place(rows: Any, block: Int32, lanes: int) -> tuple[Int32, Int32]:
+    """The row of the scale block that these lanes share, and this thread's first column in it."""
+    thread, per_row = cute.arch.thread_idx()[0], blocks(rows.width)
+    unit = block * (SMALL_BLOCK // lanes) + thread // lanes
     row = numerics.quotient(unit, per_row)
-    return row, (unit - row * per_row) * SCALE_BLOCK + lane * VECTOR
+    return row, (unit - row * per_row) * SCALE_BLOCK + (thread & lanes - 1) * VECTOR
 
 
-def store_quantized(
-    rows: Any, row: Int32, column: Int32, left: Int32, exists: Any, values: list[Float32]
-) -> None:
-    """For a half warp."""
-    data, scale = numerics.quantized(values, left)
-    own, start = (
-        cute.arch.thread_idx()[0] % LANES * VECTOR,
-        rows.data + row * rows.data_stride + column,
-    )
-    ptx.store(
-        start, *data, where=exists & (rows.dealt == IN_ORDER) & (column < round_up(rows.width, 16))
-    )
-    dealt_data = [
-        Int32(select_(rows.dealt == MIXED, *both))
-        for both in zip(halves.mixed(data), data, strict=True)
-    ]
-    for word, further in zip(dealt_data, (0, dealt(4)), strict=True):
+def store_quantized(rows: Any, row: Int32, column: Int32, exists: Any, vectors: list) -> None:
+    """A thread has one vector of the block, or every fourth, which dealing puts side by side."""
+    data, scale = numerics.quantized(vectors)
+    own, start = column & SCALE_BLOCK - 1, rows.data + row * rows.data_stride + column
+    for i, words in zip(FURTHER, data, strict=False):
+        inside = column + i < round_up(rows.width, 16)
+        ptx.store(start + i, *words, where=exists & (rows.dealt == IN_ORDER) & inside)
+    for half, further in enumerate((0, dealt(4))):
+        words = [Int32(select_(rows.dealt == MIXED, halves.mixed(w)[half], w[half])) for w in data]
         ptx.store(
-            start + (dealt(own) - own) + further, word, where=exists & (rows.dealt != IN_ORDER)
+            start + (dealt(own) - own) + further, *words, where=exists & (rows.dealt != IN_ORDER)
         )
     group = numerics.quotient(row, rows.group)
     at = (group * blocks(rows.width) + column // SCALE_BLOCK - group) * rows.group + row

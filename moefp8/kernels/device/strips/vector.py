@@ -92,14 +92,14 @@ def _write(
     spec: StripSpec, job: Any, at: Any, units: Int32, unit: Int32, left: Int32, words: list
 ) -> None:
     lane, start = cute.arch.lane_idx() % LANES, ptx.shared_memory()
-    values = numerics.unpack(words, _source_type(spec))
+    values = numerics.within(numerics.unpack(words, _source_type(spec)), left)
     inside = unit < (units if spec.expands else round_up(units, UNITS))
     if spec.operand == "fp8":
-        data, scale = numerics.quantized(values, left)
+        (data,), scale = numerics.quantized([values])
         data = halves.mixed(data) if spec.staging.mixed else data
         ptx.store(start + at.vector_scales + unit * 4, scale, where=inside & (lane == 0))
     else:
-        data = numerics.paired(values, left)
+        data = numerics.paired(values)
     if not spec.expands:
         own = mma.swizzled(unit, lane // 2) + lane % 2 * 8
         ptx.store(start + at.vector + own, *data, where=inside)
