@@ -8,7 +8,7 @@ before its warp's next report. The sum must find each band whole.
 from types import SimpleNamespace
 
 import torch
-from barrier_model import Cluster, Violation
+from barrier_model import Violation, Warps
 
 from moefp8.kernels.config import tiles
 from moefp8.kernels.config.arguments import Matrix
@@ -40,13 +40,13 @@ def counters(order):
     return [order.counters + line * LINE for line in range(order.lines)]
 
 
-class Grid(Cluster):
+class Grid(Warps):
     """For experts with these `rows`."""
 
     def __init__(self, spec, rows, hidden, band, blocks, random):
+        super().__init__(random)
         order, _, self.problem, self.total = planned(GATE_UP, spec, rows, hidden, band, blocks)
-        self.random, self.each = random, spec.math_warps
-        self.in_flight, self.finished, self.warps, self.ended = [], [], [], 0
+        self.each = spec.math_warps
         self.unwritten, self.running = [], blocks * self.each
         self.counts = dict.fromkeys(counters(order), 0)
         taken, width = [[] for _ in range(blocks)], 1 << self.problem.band_shift

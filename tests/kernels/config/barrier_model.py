@@ -70,25 +70,12 @@ class Block:
             parity ^= 1
 
 
-class Cluster:
-    """`items` lists, for each of this cluster's items, (expert, Place) for each block."""
+class Warps:
+    """Runs warps, and lands what they have in flight, in a random order."""
 
-    def __init__(self, spec, items, steps, random):
-        self.spec, self.items, self.steps, self.random = spec, items, steps, random
-        self.blocks = [Block(r, spec.stages, self.arrivals()) for r in range(spec.cluster)]
-        self.math_warps = spec.math_warps
-        self.pairs = random.random() < 0.5  # the weight loader waits for two stages at once
+    def __init__(self, random):
+        self.random = random
         self.in_flight, self.finished, self.warps, self.ended = [], [], [], 0
-        self.start(self.blocks[0], self.scheduler())
-        for block in self.blocks:
-            self.start(block, self.loader(block, self.load_weights))
-            for warp in range(protocol.TOKEN_WARPS):
-                self.start(block, self.loader(block, self.load_tokens, warp))
-            for _ in range(self.math_warps):
-                self.start(block, self.math(block))
-
-    def arrivals(self):
-        return protocol.arrivals(self.spec)
 
     def start(self, block, body):
         def warp():
@@ -120,18 +107,42 @@ class Cluster:
                     live.remove(warp)
         return self.finished
 
-    def arrive(self, sender, barrier):
-        if barrier.block is sender:
-            barrier.signal(1)
-        else:
-            self.in_flight.append(lambda: barrier.signal(1))
-
     def copy(self, stage, part, value, arrivals=0, size=0):
         def land():
             stage.write(part, value)
             stage.full.signal(arrivals, -size)
 
         self.in_flight.append(land)
+
+    def may_fill(self, stage, parity):
+        return stage.empty.passed(parity)
+
+
+class Cluster(Warps):
+    """`items` lists, for each of this cluster's items, (expert, Place) for each block."""
+
+    def __init__(self, spec, items, steps, random):
+        super().__init__(random)
+        self.spec, self.items, self.steps = spec, items, steps
+        self.blocks = [Block(r, spec.stages, self.arrivals()) for r in range(spec.cluster)]
+        self.math_warps = spec.math_warps
+        self.pairs = random.random() < 0.5  # the weight loader waits for two stages at once
+        self.start(self.blocks[0], self.scheduler())
+        for block in self.blocks:
+            self.start(block, self.loader(block, self.load_weights))
+            for warp in range(protocol.TOKEN_WARPS):
+                self.start(block, self.loader(block, self.load_tokens, warp))
+            for _ in range(self.math_warps):
+                self.start(block, self.math(block))
+
+    def arrivals(self):
+        return protocol.arrivals(self.spec)
+
+    def arrive(self, sender, barrier):
+        if barrier.block is sender:
+            barrier.signal(1)
+        else:
+            self.in_flight.append(lambda: barrier.signal(1))
 
     def scheduler(self):
         def post(block, tile):
@@ -159,9 +170,6 @@ class Cluster:
                     ring = itertools.chain([following], ring)
                     yield self.may_fill(*following)
                 yield from load(block, stage, tile, step, *args)
-
-    def may_fill(self, stage, parity):
-        return stage.empty.passed(parity)
 
     def load_boxes(self, block, stage, operand, key, step, shared, more=0):
         stage.full.signal(1, HALVES + more)

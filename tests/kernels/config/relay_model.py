@@ -7,21 +7,21 @@ GEMM takes rising experts, and a store lands at any time before its warp's next 
 from types import SimpleNamespace
 
 from band_model import counters, planned
-from barrier_model import Cluster, Violation
+from barrier_model import Violation, Warps
 
 from moefp8.kernels.config.spec import GemmSpec
 
 END = None
 
 
-class Relay(Cluster):
+class Relay(Warps):
     """Gate/up has a tile for each entry of `experts`, and so has the down GEMM."""
 
     def __init__(self, first, experts, blocks, random):
+        super().__init__(random)
         rows = [experts.count(expert) for expert in range(max(experts) + 1)]
         order, self.first, self.second, _ = planned(first, GemmSpec(8, 256), rows, 256, 0, blocks)
-        self.random, self.counts = random, dict.fromkeys(counters(order), 0)
-        self.in_flight, self.finished, self.warps, self.ended = [], [], [], 0
+        self.counts = dict.fromkeys(counters(order), 0)
         self.unwritten, self.running = experts * first.math_warps, blocks * first.math_warps
         card = SimpleNamespace(running=0)
         for own in self.dealt(experts, blocks):

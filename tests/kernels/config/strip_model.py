@@ -3,20 +3,20 @@
 import itertools
 from types import SimpleNamespace
 
-from barrier_model import Barrier, Block, Cluster, Violation
+from barrier_model import Barrier, Block, Violation, Warps
 
 from moefp8.kernels.config import pieces, strips
 from moefp8.kernels.config.protocol import Arrivals
 from moefp8.kernels.config.strips import SCALE_LANES, UNITS
 
 
-class StripBlock(Cluster):
+class StripBlock(Warps):
     """`count` strips of `units` units each. Warp 0 finishes each, from what all warps added up."""
 
     def __init__(self, stages, count, units, random):
-        self.count, self.units, self.random = count, units, random
+        super().__init__(random)
+        self.count, self.units = count, units
         self.block = Block(0, stages, self.arrivals())
-        self.in_flight, self.finished, self.warps, self.ended = [], [], [], 0
         self.everyone, self.shared = Barrier(self.block, UNITS), SimpleNamespace(board={}, rows={})
         self.start(self.block, self.loader())
         for warp in range(UNITS):
