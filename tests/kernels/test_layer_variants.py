@@ -37,6 +37,7 @@ def guarded_scratch(monkeypatch):
 def test_every_variant_gives_the_twins_result_and_the_same_bits(first):
     shapes = [(7, 640, 384, 333), (3, 256, 128, 1), (12, 1168, 256, 700), (5, 200, 192, 150)]
     shapes += [(2, 1856, 704, 190)] * first.expands
+    shapes += [(3, 128, 128, 400)] * (not first.swapped)  # fewer steps than a tile has passes
     rng, seconds = random.Random(name(first)), downs(first)
     for i, (*sizes, tokens) in enumerate(shapes):
         module = random_module(first, rng, *sizes)

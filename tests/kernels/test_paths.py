@@ -80,9 +80,9 @@ def test_who_pairs_the_lines_of_weights_follows_the_bandwidth(card, tokens, pair
     assert {c.paired for c in layer_choice.choose(tokens, 8, 256, 7168, 2048, card)} == {paired}
 
 
-@pytest.mark.parametrize(("card", "share"), [(H100, "weights"), (H200, "none")])
-def test_so_does_multicast_in_a_long_layer(card, share):
-    assert {c.spec.share for c in layer_choice.choose(4096, 2, 8, 4096, 14336, card)} == {share}
+@pytest.mark.parametrize("card", [H100, H200])
+def test_a_long_layer_multicasts_its_weights(card):
+    assert {c.spec.share for c in layer_choice.choose(4096, 2, 8, 4096, 14336, card)} == {"weights"}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,9 @@ RESERVED = 1024  # bytes of shared memory that each block costs beyond its own
 OVER_HALF = (SHARED_BYTES - RESERVED) // 2 + 128  # two such blocks never share a multiprocessor
 REGISTERS = 512  # of a multiprocessor, for one thread of each warpgroup together
 SWIZZLE_BYTES = 1024  # after which the swizzle repeats, and so the alignment of a stage
-SLAB_BYTES = 2048  # one warp's 16 rows of 128 bytes, on their way out
+SLAB_ROWS = 16  # one warp's, on their way out
+SLAB_BYTES = SLAB_ROWS * ROW_BYTES
+PADDED_ROW = ROW_BYTES + 16  # of an activation's slab, against bank conflicts
 SLABS = 2  # for each warp; more would cost a wide tile its fourth stage
 BOARD_BYTES = 64  # the largest magnitudes of those rows
 MAX_EXPERTS = 4096  # routing and sorting keep a word for each expert in shared memory
@@ -160,6 +162,11 @@ class GemmSpec:
         return max(1, self.tile_n // (self.math_groups * MMA_ROWS))
 
     @property
+    def least_steps(self) -> int:
+        """A wide tile ends on as many as it has passes. Those beyond K are zeros."""
+        return 1 if self.swapped else self.tile_n // WIDE
+
+    @property
     def own_columns(self) -> int:
         """That a thread has of a swapped tile's pass. Its two rows may be a gate and an up."""
         return 1 if self.gated and self.passes == 1 else 2
@@ -215,6 +222,12 @@ class GemmSpec:
         return (total - self.loader_registers) // self.math_groups & -8
 
     @property
+    def slab_bytes(self) -> int:
+        """Of one math warp."""
+        wide = SLAB_ROWS * PADDED_ROW if self.activates else SLABS * SLAB_BYTES
+        return 0 if self.swapped else wide
+
+    @property
     def board_pitch(self) -> int:
         """The bytes of a token's magnitudes, one from each warp, padded against bank conflicts."""
         return 4 * self.math_warps + 16
@@ -260,10 +273,9 @@ class GemmSpec:
         if self.operand == "bf16":
             return Buffers(0, 0, 0, 0)
         warps = self.math_warps
-        slabs = 0 if self.swapped else 1 if self.activates else SLABS
         board = self.tile_m * self.board_pitch if self.swapped else warps * BOARD_BYTES
         tables = self.staging.tables * TABLE_BYTES
-        return Buffers(*in_turn(warps * slabs * SLAB_BYTES, self.activates * board, tables))
+        return Buffers(*in_turn(warps * self.slab_bytes, self.activates * board, tables))
 
     @cached_property
     def notes(self) -> Notes:

@@ -55,9 +55,15 @@ def _items(spec: GemmSpec, height: int, width: int) -> int:
 def place(spec: GemmSpec, rows: int, n: int, item: int, rank: int) -> Place:
     """The tile that block `rank` of a cluster takes, of an expert's item number `item`."""
     width = _width(spec, n)
-    band = item // _items(spec, BAND, width)
+    band, whole = item // _items(spec, BAND, width), ceil_div(rows, spec.tile_m)
+    if spec.swapped:
+        height = least(BAND, whole - band * BAND)
+    else:  # a short last band would wait for its weights, so it joins the one before
+        bands = (whole + BAND // 2) // BAND
+        last = bands - (bands > 0)
+        band = least(band, last)
+        height = BAND * (band != last) + (whole - band * BAND) * (band == last)
     within = item - band * _items(spec, BAND, width)
-    height = least(BAND, ceil_div(rows, spec.tile_m) - band * BAND)
     across = within // height
     down = within - across * height
     if spec.cluster == 1:

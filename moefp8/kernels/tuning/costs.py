@@ -84,12 +84,9 @@ class Costs(NamedTuple):
 COSTS = Costs()
 
 
-def in_layer(card: Card) -> Costs:
-    """There the sort zeroes the counters, and a tile that starts with more weights at hand gains
-    what a deeper one would. Multicast gains a long layer 2 to 3%, but nothing with fast memory.
-    """
-    shared_heat = 0 if card.has_fast_memory else COSTS.shared_heat
-    return COSTS._replace(counter=0, shallow=0, shared_heat=shared_heat)
+# There the sort zeroes the counters, and a tile that starts with more weights at hand gains what a
+# deeper one would.
+IN_LAYER = COSTS._replace(counter=0, shallow=0)
 
 
 class _RowTiles(NamedTuple):

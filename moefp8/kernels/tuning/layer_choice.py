@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 
 from moefp8.core.constants import blocks
+from moefp8.kernels.config.arguments import UNPAIRED
 from moefp8.kernels.config.spec import BF16, MMA_ROWS, WARP, WIDE, Epilogue, Loop
 from moefp8.kernels.runtime.card import Card
 from moefp8.kernels.tuning import band_choice, expanding_choice, heuristics
-from moefp8.kernels.tuning.costs import Shape, in_layer
+from moefp8.kernels.tuning.costs import IN_LAYER, Shape
 from moefp8.kernels.tuning.form import PLAIN, Form
 from moefp8.kernels.tuning.heuristics import SMALL_RESULT, TALL, Choice
 
@@ -62,7 +63,7 @@ def _gemm(form: Form, shape: Shape, epilogue: Epilogue, card: Card, loop: Loop) 
     streaming, mean = _is_streaming(shape, card), shape.height(0)
     least = min(shape.most, mean + 3 * mean**0.5) if streaming else 0
     specs = heuristics.options(shape, epilogue, gather, loop, least)
-    choice = heuristics.fastest(specs, shape, card, in_layer(card))._replace(counted=True)
+    choice = heuristics.fastest(specs, shape, card, IN_LAYER)._replace(counted=True)
     tile_m, tile_n = choice.spec.tile_m, choice.spec.tile_n
     deep = shape.k > DEEP and shape.fills_deep_stages
     if streaming and not gather and loop == "hopper" and tile_m <= 32 and deep:
@@ -86,7 +87,9 @@ def _kept_in_l2(down: Choice, shape: Shape, card: Card, form: Form) -> Choice:
     if size < SMALL_RESULT:
         return down._replace(drops=down.streamed)
     if not form.expands and (bands := band_choice.pick(shape, card)):
-        return down._replace(streamed=True, drops=True, **bands._asdict())
+        whole_rows = blocks(shape.k) <= bands.spec.depth  # in one stage, so already read together
+        paired = UNPAIRED if whole_rows else down.paired
+        return down._replace(streamed=True, drops=True, paired=paired, **bands._asdict())
     stays = size < MIDDLING_RESULT and shape.height(0) <= down.spec.tile_m
     return down._replace(streamed=stays, drops=stays, spares=size < LARGE_RESULT)
 

@@ -9,7 +9,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from moefp8.kernels.config import protocol, tiles
-from moefp8.kernels.config.spec import WARP
+from moefp8.kernels.config.spec import MMA_ROWS, WARP
 
 HALVES = 2  # boxes in each operand of a stage
 
@@ -123,7 +123,7 @@ class Cluster(Warps):
 
     def __init__(self, spec, items, steps, random):
         super().__init__(random)
-        self.spec, self.items, self.steps = spec, items, steps
+        self.spec, self.items, self.steps = spec, items, max(steps, spec.least_steps)
         self.blocks = [Block(r, spec.stages, self.arrivals()) for r in range(spec.cluster)]
         self.math_warps = spec.math_warps
         self.pairs = random.random() < 0.5  # the weight loader waits for two stages at once
@@ -210,17 +210,25 @@ class Cluster(Warps):
     def math(self, block):
         ring = block.ring(0)
         while True:
+            held = []
             for step in range(self.steps):
                 stage, parity = next(ring)
                 yield stage.full.passed(parity)
                 if step == 0 and (tile := stage.content["tile"]) is None:
                     return
                 stage.readers += 1
-                yield
-                self.check(stage, tile, step)
-                stage.readers -= 1
-                self.release(block, stage)
+                held.append((stage, step))
+                while held and not self.keeps(tile, step):
+                    yield
+                    stage, its_step = held.pop(0)
+                    self.check(stage, tile, its_step)
+                    stage.readers -= 1
+                    self.release(block, stage)
             self.finished.append(tile)
+
+    def keeps(self, tile, step):
+        """A wide tile's first pass takes its last steps before the second pass releases any."""
+        return tile[1].rows > MMA_ROWS and 1 < self.steps - step <= self.spec.least_steps
 
     def check(self, stage, tile, step):
         expert, place = tile

@@ -83,10 +83,16 @@ class ForgetsTheScales(Cluster):
         return counts._replace(stage_full=counts.stage_full - 32)
 
 
+class KeepsMoreThanTheRing(Cluster):
+    def keeps(self, tile, step):
+        return step + 1 < self.steps
+
+
 @pytest.mark.parametrize(
     ("model", "symptom"),
     [
         (DropsAnArrival, "deadlock"),
+        (KeepsMoreThanTheRing, "deadlock"),
         (IgnoresThePartner, "overwritten|wrong data"),
         (DoesNotWaitForEmpty, "overwritten|wrong data|too many"),
         (ExitsEarly, "has exited"),

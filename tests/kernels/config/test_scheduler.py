@@ -1,7 +1,9 @@
 """The scheduler's own arithmetic, on Python's integers."""
 
+import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -60,6 +62,12 @@ def test_partners_agree_and_always_share_an_operand(expert):
             assert first.column == second.column
         if first.shared == tiles.SHARED_ACTIVATIONS:
             assert (first.row, first.rows) == (second.row, second.rows)
+
+
+@pytest.mark.parametrize(("height", "readings"), [(7, 1), (17, 1), (23, 1), (24, 2), (33, 2)])
+def test_no_weights_are_read_again_for_only_a_few_wide_tiles(height, readings):
+    columns = [place.column for (place,) in clusters(GemmSpec(128, 128), 128 * height, 256)]
+    assert [column for column, _ in itertools.groupby(columns)] == [0, 128] * readings
 
 
 @given(st.integers(1, 40), st.integers(1, 9))

@@ -1,5 +1,6 @@
 """What happens to a finished tile: a plain store, or an activation and requantising.
 
+Here are a swapped tile's, and what `wide/epilogues.py` shares with them.
 No row beyond `tile.rows` is written, because it belongs to the next expert or to the caller.
 """
 
@@ -9,25 +10,14 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute, select_
 
 from moefp8.core.constants import SCALE_BLOCK
-from moefp8.kernels.config.arguments import FLOAT32, Matrix, Problem
-from moefp8.kernels.config.spec import (
-    BOARD_BYTES,
-    MMA_ROWS,
-    SLAB_BYTES,
-    SLABS,
-    WARP,
-    WIDE,
-    GemmSpec,
-)
+from moefp8.kernels.config.arguments import FLOAT32, Matrix
+from moefp8.kernels.config.spec import MMA_ROWS, WARP, WIDE, GemmSpec
 from moefp8.kernels.config.staging import dealt
 from moefp8.kernels.device.gemm import pipeline
 from moefp8.kernels.device.gemm.loaders import group_of
 from moefp8.kernels.device.gemm.pipeline import Tile
-from moefp8.kernels.device.isa import activation, mma, numerics, ptx
-from moefp8.kernels.device.isa.numerics import SIZE, across_lanes, larger, largest_magnitude
-
-SLAB_ROWS = 16
-SLAB_WIDTH = SLAB_BYTES // SLAB_ROWS
+from moefp8.kernels.device.isa import activation, numerics, ptx
+from moefp8.kernels.device.isa.numerics import SIZE, larger, largest_magnitude
 
 
 class Output(NamedTuple):
@@ -47,69 +37,16 @@ class Part(NamedTuple):
     warp: Int32
 
 
-def _sync_math_warps(spec: GemmSpec) -> None:
+def sync_math_warps(spec: GemmSpec) -> None:
     cute.arch.barrier(barrier_id=1, number_of_threads=spec.math_warps * WARP)
 
 
-def _in_slab(slab: Int32, row: Int32, chunk: Any) -> Int32:
-    return slab + mma.swizzled(row, chunk)
-
-
-@cute.jit
-def wide_store(
-    spec: Constexpr[GemmSpec], problem: Problem, out: Output, tile: Tile, part: Part, values: list
-) -> None:
-    """Each warp sends its rows out through slabs of its own, so no warp waits for another."""
-    lane = cute.arch.lane_idx()
-    columns = SLAB_WIDTH // SIZE[spec.out]
-    per_slab = columns // 2
-    count = len(values) // per_slab
-    batch = min(count, SLABS)
-    rows = tile.rows - part.row
-    row, group = tile.row + part.row, group_of(problem, tile)
-    slabs = pipeline.buffers(spec).slabs + part.warp * SLABS * SLAB_BYTES
-    if rows > 0:
-        for first in cutlass.range_constexpr(0, count, batch):
-            cute.arch.cp_async_bulk_wait_group(0, read=True)
-            cute.arch.sync_warp()
-            for i in cutlass.range_constexpr(batch):
-                some = values[(first + i) * per_slab : (first + i + 1) * per_slab]
-                _fill_slab(slabs + i * SLAB_BYTES, some, spec.out)
-            cute.arch.fence_proxy("async.shared", space="cta")
-            cute.arch.sync_warp()
-            column = tile.column + part.first_pass * SCALE_BLOCK + first * columns
-            if rows >= SLAB_ROWS:
-                with cute.arch.elect_one():
-                    for i in cutlass.range_constexpr(batch):
-                        at = (column + i * columns, row, group)
-                        ptx.tma_store(out.slab_map, at, slabs + i * SLAB_BYTES, spec.banded)
-            elif lane < rows:
-                for i in cutlass.range_constexpr(batch):
-                    at = (column + i * columns, row + lane, group)
-                    ptx.tma_store(
-                        out.row_map, at, slabs + i * SLAB_BYTES + lane * SLAB_WIDTH, spec.banded
-                    )
-            cute.arch.cp_async_bulk_commit_group()
-
-
-def _fill_slab(slab: Int32, values: list[Float32], dtype: str) -> None:
-    lane, words = cute.arch.lane_idx(), numerics.pack(values, dtype)
-    for j in range(len(words) // 4):
-        four = words[4 * j : 4 * j + 4]
-        if dtype == "float32":
-            address = _in_slab(slab, lane // 4, 2 * j + lane % 4 // 2) + lane % 2 * 8
-            ptx.store(address, *four[:2])
-            ptx.store(address + 8 * SLAB_WIDTH, *four[2:])
-        else:
-            ptx.store_matrices(_in_slab(slab, lane % 16, 2 * j + lane // 16), four)
-
-
-def _scale_address(out: Output, tile: Tile, row: Int32) -> Int64:
+def scale_address(out: Output, tile: Tile, row: Int32) -> Int64:
     block = tile.column // SCALE_BLOCK * out.matrix.scale_block_stride
     return out.matrix.scales + block + (tile.row + row) * out.matrix.scale_row_stride
 
 
-def _experts_own(spec: GemmSpec, out: Output, tile: Tile) -> Output:
+def experts_own(spec: GemmSpec, out: Output, tile: Tile) -> Output:
     """An activation that gathers no tokens is for the masked layout: a matrix for each expert."""
     if spec.gather:
         return out
@@ -151,89 +88,25 @@ def bias_of(out: Output, tile: Tile, half: Any, column: Int32) -> Float32:
 
 
 @cute.jit
-def _activated(
-    spec: Constexpr[GemmSpec], out: Output, tile: Tile, part: Part, parts: list
+def activated(
+    spec: Constexpr[GemmSpec], out: Output, tile: Tile, part: Part, parts: list, add_bias: Constexpr
 ) -> list[Float32]:
     """From a thread's gate and up values, or its up values alone."""
     registers = [activation.in_registers(values) for values in parts]
     if cutlass.const_expr(has_bias(spec)):  # noqa: SIM102
         if out.bias.address != 0:
-            _add_bias(spec, out, tile, part, registers)
+            add_bias(spec, out, tile, part, registers)
     values = [activation.values_of(tensor) for tensor in registers]
     return activation.activate(spec.epilogue.activation, out.curve, values)
 
 
 def _add_bias(spec: GemmSpec, out: Output, tile: Tile, part: Part, registers: list) -> None:
-    lane = lane_of(spec)
-    if spec.swapped:
-        for half, values in enumerate(registers):
-            own = [
-                bias_of(out, tile, half, _column(spec, part) + 8 * r)
-                for r in range(spec.own_columns)
-            ]
-            for i in range(cute.size(values)):
-                values[i] = numerics.plus(values[i], own[i // 2 % spec.own_columns])
-        return
-    # A thread has many columns, so the warp first brings each once, into its idle slab.
-    slab = pipeline.buffers(spec).slabs + part.warp * SLAB_BYTES
-    places = [
-        (half, c + lane) for half in range(len(registers)) for c in range(0, SCALE_BLOCK, WARP)
-    ]
-    loaded = [bias_of(out, tile, *place) for place in places]
-    for (half, column), value in zip(places, loaded, strict=True):
-        ptx.store(slab + (half * SCALE_BLOCK + column) * 4, value)
-    cute.arch.sync_warp()
-    first = slab + (part.first_pass * MMA_ROWS + lane % 4 * 2) * 4
     for half, values in enumerate(registers):
-        for j in range(0, cute.size(values), 4):
-            own = ptx.load(first + (half * SCALE_BLOCK + 2 * j) * 4, Float32, 2)
-            for i in range(j, j + 4):
-                values[i] = numerics.plus(values[i], own[i % 2])
-    cute.arch.sync_warp()
-
-
-def wide_activation(
-    spec: GemmSpec, out: Output, tile: Tile, part: Part, values: list[Float32]
-) -> None:
-    """A gated pass holds 64 gate columns and their up columns, so two hold one scale's worth.
-
-    The result's rows must be padded to whole scale blocks.
-    """
-    lane, half = lane_of(spec), MMA_ROWS // 2
-    parts = [values]
-    if spec.gated:
-        parts = [[v for i, v in enumerate(values) if i // half % 2 == up] for up in range(2)]
-    h = _activated(spec, out, tile, part, parts)
-    out = _experts_own(spec, out, tile)
-    own_rows = [[v for i, v in enumerate(h) if i // 2 % 2 == r] for r in range(2)]
-    magnitudes = [across_lanes(largest_magnitude(row), larger, 1, 2) for row in own_rows]
-    buffers = pipeline.buffers(spec)
-    if len(h) == half:  # the other warpgroup has the other pass
-        board = buffers.board + lane // 4 * 8
-        ptx.store(board + part.warp * BOARD_BYTES, *magnitudes, where=lane % 4 == 0)
-        _sync_math_warps(spec)
-        others = ptx.load(board + (part.warp ^ 4) * BOARD_BYTES, Float32, 2)
-        magnitudes = [larger(*pair) for pair in zip(magnitudes, others, strict=True)]
-        _sync_math_warps(spec)
-
-    slab = buffers.slabs + part.warp * SLAB_BYTES
-    for r, row_values in enumerate(own_rows):
-        row = lane // 4 + 8 * r
-        scale, inverse = numerics.scale_and_inverse(magnitudes[r])
-        writes = (part.row + row < tile.rows) & (lane % 4 == 0) & (part.first_pass == 0)
-        ptx.store(_scale_address(out, tile, part.row + row), scale, where=writes)
-        for j in range(len(row_values) // 2):
-            pair = numerics.to_fp8(row_values[2 * j], row_values[2 * j + 1], inverse)
-            ptx.store_low(_in_slab(slab, row, j // 2) + j % 2 * 8 + lane % 4 * 2, pair, 16)
-    cute.arch.sync_warp()
-    chunks = len(h) // 8  # of 16 bytes in a row
-    start = out.matrix.address + tile.column + part.first_pass * MMA_ROWS + lane % chunks * 16
-    for first in range(0, SLAB_ROWS, WARP // chunks):
-        row = first + lane // chunks
-        words = ptx.load(_in_slab(slab, row, lane % chunks), count=4)
-        address = start + (tile.row + part.row + row) * out.matrix.row_stride
-        ptx.store(address, *words, where=part.row + row < tile.rows)
-    cute.arch.sync_warp()
+        own = [
+            bias_of(out, tile, half, _column(spec, part) + 8 * r) for r in range(spec.own_columns)
+        ]
+        for i in range(cute.size(values)):
+            values[i] = numerics.plus(values[i], own[i // 2 % spec.own_columns])
 
 
 def own_tokens(part: Part, tokens: int) -> list[tuple[int, Int32]]:
@@ -308,30 +181,10 @@ def swapped_activation(
     parts = [values[i : i + half] for i in range(0, len(values), half)]
     if columns == 1:
         parts = [[v for i, v in enumerate(values) if i // 2 % 2 == up] for up in range(2)]
-    h = _activated(spec, out, tile, part, parts)
-    out, tokens, board = _experts_own(spec, out, tile), 2 * half, pipeline.buffers(spec).board
+    h = activated(spec, out, tile, part, parts, _add_bias)
+    out, tokens = experts_own(spec, out, tile), 2 * half
     own = [h[t // 2 * 2 * columns + t % 2 :: 2][:columns] for t in range(tokens // 4)]
-    first, magnitudes = _largest_of_eight(lane, list(map(largest_magnitude, own)))
-    for t, magnitude in enumerate(magnitudes):
-        row = part.row + lane % 4 * 2 + ((first + t) >> 1) * 8 + ((first + t) & 1)
-        ptx.store(board + row * spec.board_pitch + part.warp * 4, magnitude)
-    _sync_math_warps(spec)
-    rows = [part.row + first + lane % min(tokens, WARP) for first in range(0, tokens, WARP)]
-    entries = [  # each warp works every scale out, a lane to a token
-        [
-            magnitude
-            for warp in range(0, spec.math_warps, 4)
-            for magnitude in ptx.load(board + row * spec.board_pitch + warp * 4, Float32, 4)
-        ]
-        for row in rows
-    ]
-    _sync_math_warps(spec)
-    inverses = []
-    for row, entry in zip(rows, entries, strict=True):
-        scale, inverse = numerics.scale_and_inverse(largest_magnitude(entry))
-        writes = (row < tile.rows) & (part.warp == 0) & (lane < tokens)
-        ptx.store(_scale_address(out, tile, row), scale, where=writes)
-        inverses.append(inverse)
+    inverses = _store_scales(spec, out, tile, part, own, lane)
     channel, further = _column(spec, part), 8
     if spec.expands:
         channel, further = dealt(channel, mixed=spec.staging.mixed), dealt(further)
@@ -342,3 +195,32 @@ def swapped_activation(
         address = ptx.offset(start, tile.row + row, Int32(out.matrix.row_stride))
         for column in range(columns):
             ptx.store_low(address + column * further, pair >> 8 * column, 8, where=real)
+
+
+def _store_scales(
+    spec: GemmSpec, out: Output, tile: Tile, part: Part, own: list, lane: Int32
+) -> list[Float32]:
+    """From the values of each of a thread's tokens. Returns the inverses, a token to a lane."""
+    tokens, board = 4 * len(own), pipeline.buffers(spec).board
+    first, magnitudes = _largest_of_eight(lane, list(map(largest_magnitude, own)))
+    for t, magnitude in enumerate(magnitudes):
+        row = part.row + lane % 4 * 2 + ((first + t) >> 1) * 8 + ((first + t) & 1)
+        ptx.store(board + row * spec.board_pitch + part.warp * 4, magnitude)
+    sync_math_warps(spec)
+    rows = [part.row + first + lane % min(tokens, WARP) for first in range(0, tokens, WARP)]
+    entries = [  # each warp works every scale out, a lane to a token
+        [
+            magnitude
+            for warp in range(0, spec.math_warps, 4)
+            for magnitude in ptx.load(board + row * spec.board_pitch + warp * 4, Float32, 4)
+        ]
+        for row in rows
+    ]
+    sync_math_warps(spec)
+    inverses = []
+    for row, entry in zip(rows, entries, strict=True):
+        scale, inverse = numerics.scale_and_inverse(largest_magnitude(entry))
+        writes = (row < tile.rows) & (part.warp == 0) & (lane < tokens)
+        ptx.store(scale_address(out, tile, row), scale, where=writes)
+        inverses.append(inverse)
+    return inverses

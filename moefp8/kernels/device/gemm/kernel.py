@@ -7,7 +7,7 @@ from cutlass import Constexpr, GridConstant, Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map as tma
 
 from moefp8.kernels.config.arguments import BY_L2, MASKED, Matrix, Problem
-from moefp8.kernels.config.spec import RESERVED, WARP, WARPGROUP, GemmSpec
+from moefp8.kernels.config.spec import RESERVED, SLAB_ROWS, WARP, WARPGROUP, GemmSpec
 from moefp8.kernels.config.staging import ROW_BYTES, STEP
 from moefp8.kernels.device import formats
 from moefp8.kernels.device.gemm import (
@@ -17,8 +17,9 @@ from moefp8.kernels.device.gemm import (
     token_loader,
     weight_loader,
 )
-from moefp8.kernels.device.gemm.epilogues import SLAB_ROWS, SLAB_WIDTH, Output
+from moefp8.kernels.device.gemm.epilogues import Output
 from moefp8.kernels.device.gemm.loaders import token_width
+from moefp8.kernels.device.gemm.wide.epilogues import SLAB_WIDTH
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.maps import tensor_map
 from moefp8.kernels.device.isa.numerics import SIZE

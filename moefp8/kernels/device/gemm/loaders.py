@@ -21,7 +21,8 @@ from moefp8.kernels.device.isa.mma import CHUNK, CHUNKS, swizzled
 
 def steps(spec: GemmSpec, problem: Any) -> Int32:
     """Stages in one tile."""
-    return ceil_div(problem.k, STEP * spec.depth)
+    count = ceil_div(problem.k, STEP * spec.depth)
+    return cutlass.max(count, spec.least_steps) if spec.least_steps > 1 else count
 
 
 def token_width(spec: GemmSpec, problem: Any) -> Int32:
@@ -36,7 +37,7 @@ def when_to_ask(count: Int32) -> Int32:
 
 
 def within_k(spec: GemmSpec, problem: Any, step: Int32, d: Any) -> Any:
-    return spec.depth == 1 or (step * spec.depth + d) * STEP < problem.k
+    return spec.depth == spec.least_steps == 1 or (step * spec.depth + d) * STEP < problem.k
 
 
 def group_of(problem: Any, tile: Tile) -> Int32:

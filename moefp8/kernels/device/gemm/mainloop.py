@@ -16,7 +16,6 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from moefp8.kernels.config.arguments import Problem
 from moefp8.kernels.config.spec import MMA_ROWS, GemmSpec
-from moefp8.kernels.config.staging import ROW_BYTES
 from moefp8.kernels.device.gemm import (
     bands,
     epilogues,
@@ -30,17 +29,15 @@ from moefp8.kernels.device.gemm import (
 from moefp8.kernels.device.gemm.epilogues import Output, Part
 from moefp8.kernels.device.gemm.loaders import steps
 from moefp8.kernels.device.gemm.pipeline import Stage, Tile
+from moefp8.kernels.device.gemm.wide import loop as wide
 from moefp8.kernels.device.isa import mma, ptx
 from moefp8.kernels.device.isa.activation import values_of
+from moefp8.kernels.device.isa.mma import ROW
 from moefp8.kernels.device.isa.numerics import fma, times
-
-PASS = 128  # weight rows in one pass of a wide tile: a wider scratch would not fit the registers
-ROW = ROW_BYTES // 16  # one operand row, in a descriptor's units
 
 
 @cute.jit
 def multiply(spec: Constexpr[GemmSpec], problem: Problem, b: Any, out: Output, warp: Int32) -> None:
-    group = warp // 4
     index, phase, passed = Int32(0), Int32(0), Int32(0)
     tile = pipeline.next_tile(spec, index, phase)
     relay.report(spec, problem, Int32(0), tile.expert)
@@ -49,108 +46,14 @@ def multiply(spec: Constexpr[GemmSpec], problem: Problem, b: Any, out: Output, w
         if cutlass.const_expr(spec.swapped):
             part = _swapped_part(spec, warp)
             index, phase = _swapped_tile(spec, problem, b, out, tile, part, index, phase, passed)
-        elif tile.rows > MMA_ROWS:
-            # Each warpgroup takes 64 tokens through all the passes.
-            part = Part(group * MMA_ROWS + warp % 4 * 16, Int32(0), warp)
-            passes = spec.tile_n // PASS
-            index, phase = _wide_tile(spec, problem, out, tile, part, passes, index, phase, passed)
-        elif (tile.rows > 0) & (group < spec.tile_n // PASS):
-            # An expert's short last tile: each takes the same 64 tokens through one pass.
-            part = Part(warp % 4 * 16, group, warp)
-            index, phase = _wide_tile(spec, problem, out, tile, part, 1, index, phase, passed)
         else:
-            for _step in cutlass.range(steps(spec, problem), unroll=1):
-                stage = pipeline.stage(spec, index)
-                ptx.wait(stage.full, phase)
-                pipeline.release_together(spec, stage)
-                index, phase = pipeline.advance(spec, index, phase)
-            bands.report(spec, problem, passed, tile)
+            index, phase = wide.multiply(spec, problem, out, tile, warp, index, phase, passed)
         passed, before = bands.band_of(spec, problem, tile), tile.expert
         tile = pipeline.next_tile(spec, index, phase)
         relay.report(spec, problem, before, tile.expert)
     bands.report(spec, problem, passed, tile)
     if cutlass.const_expr(not spec.swapped):
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores
-
-
-@cute.jit
-def _wide_tile(
-    spec: Constexpr[GemmSpec],
-    problem: Problem,
-    out: Output,
-    tile: Tile,
-    part: Part,
-    passes: Constexpr[int],
-    index: Int32,
-    phase: Int32,
-    passed: Int32,
-) -> tuple[Int32, Int32]:
-    accumulator = cute.make_rmem_tensor(passes * PASS // 2, Float32)
-    accumulator.fill(0.0)
-    scratch = cute.make_rmem_tensor(PASS // 2, Float32)
-    first = _first_stage(spec, part)
-    # Unrolling saves two passes 2% of their cycles, and costs one pass 5%.
-    for _step in cutlass.range(steps(spec, problem), unroll=4 if passes == 2 else 1):
-        _wide_step(spec, accumulator, scratch, _moved(spec, first, index), phase)
-        index, phase = pipeline.advance(spec, index, phase)
-    bands.report(spec, problem, passed, tile)
-    if cutlass.const_expr(spec.activates):
-        epilogues.wide_activation(spec, out, tile, part, values_of(accumulator))
-    else:
-        epilogues.wide_store(spec, problem, out, tile, part, values_of(accumulator))
-    return index, phase
-
-
-def _first_stage(spec: GemmSpec, part: Part) -> Stage:
-    """Stage 0 as this thread reads it: its own scales, and descriptors for the operands.
-
-    They pass through a shuffle, or the assembler would work them out again before each product.
-    """
-    stage, lane, pinned = pipeline.stage(spec, 0), cute.arch.lane_idx(), cute.arch.make_warp_uniform
-    notes = pinned(stage.token_scales)
-    full, empty, weight_scales = (
-        notes + (address - stage.token_scales)
-        for address in (stage.full, stage.empty, stage.weight_scales)
-    )
-    return stage._replace(
-        weights=pinned(mma.descriptor(stage.weights) + part.first_pass * PASS * ROW),
-        tokens=pinned(mma.descriptor(stage.tokens) + (part.row & MMA_ROWS) * ROW),
-        token_scales=notes + (part.row + lane // 4) * 4,
-        weight_scales=weight_scales + (0 if spec.gated else part.first_pass * 4),
-        full=full,
-        empty=empty,
-    )
-
-
-def _moved(spec: GemmSpec, first: Stage, index: Int32) -> Stage:
-    descriptors = (d + index * (spec.operands.end // 16) for d in first[:2])
-    return Stage(*descriptors, *(address + index * spec.notes.end for address in first[2:]))
-
-
-def _wide_step(spec: GemmSpec, accumulator: Any, scratch: Any, stage: Stage, phase: Int32) -> None:
-    size = cute.size(scratch)
-    passes = cute.size(accumulator) // size
-    ptx.wait(stage.full, phase)
-    for p in range(passes):
-        operands = [(stage.tokens, stage.weights + p * PASS * ROW)]
-        product = mma.start_products(operands, PASS, over=values_of(scratch))
-        if p == 0:
-            # The scales are read while the tensor cores work. Without this fence the assembler
-            # moves their loads up, and the products' issue then stalls on them.
-            cute.arch.sync_warp()
-            token_scales = [ptx.load(stage.token_scales + i * 8 * 4, Float32) for i in range(2)]
-            if spec.gated or passes == 2:
-                weight_scales = ptx.load(stage.weight_scales, Float32, 2)
-            else:
-                weight_scales = [ptx.load(stage.weight_scales, Float32)]
-            scales = [[times(t, w) for t in token_scales] for w in weight_scales]
-        product = mma.finish_products(product)
-        if p == passes - 1:
-            pipeline.release(spec, stage)
-        for i, value in enumerate(product):
-            scale = scales[2 * i // size if spec.gated else p][i // 2 % 2]
-            accumulator[p * size + i] = fma(value, scale, accumulator[p * size + i])
-            scratch[i] = value
 
 
 @cute.jit

@@ -125,11 +125,20 @@ def next_tile(spec: GemmSpec, index: Int32, phase: Int32) -> Tile:
 
 def release(spec: GemmSpec, read: Stage) -> None:
     """One arrival from this math warp at each block of the cluster."""
+    release_at(spec, own_empty(spec, read.empty))
+
+
+def own_empty(spec: GemmSpec, empty: Int32) -> Int32:
+    """Where this lane releases a stage: lane r at block r."""
+    return empty if spec.cluster == 1 else ptx.in_block(empty, cute.arch.lane_idx() & 1)
+
+
+def release_at(spec: GemmSpec, own: Int32) -> None:
     lane = cute.arch.lane_idx()
     if spec.cluster == 1:
-        ptx.arrive(read.empty, lane == 0)
+        ptx.arrive(own, lane == 0)
     else:
-        ptx.arrive_in_cluster(ptx.in_block(read.empty, lane & 1), lane < 2)
+        ptx.arrive_in_cluster(own, lane < 2)
 
 
 def release_together(spec: GemmSpec, read: Stage) -> None:

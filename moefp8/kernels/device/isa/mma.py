@@ -10,6 +10,7 @@ from moefp8.kernels.device.isa.ptx import asm, registers
 
 CHUNK = 16  # bytes that one thread copies at a time; also the unit of the swizzle
 CHUNKS = ROW_BYTES // CHUNK
+ROW = ROW_BYTES // 16  # one operand row, in a descriptor's units
 MMA_DEPTH = 32  # FP8 values along K in one instruction
 _SWIZZLED_ROWS = 0x40000040  # a descriptor's high word: 128-byte swizzle, 1024 bytes to 8 rows
 

@@ -73,6 +73,12 @@ def to_fp8(low: Float32, high: Float32, inverse: Float32) -> Int32:
     return asm(text, times(low, inverse), times(high, inverse), outputs=[Int32], pure=True)
 
 
+def store_fp8(address: Int32, low: Float32, high: Float32, inverse: Float32) -> None:
+    """`to_fp8` into shared memory, which saves widening the pair to a word."""
+    text = "{ .reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, $2, $1; st.shared.b16 [$0], t; }"
+    asm(text, address, times(low, inverse), times(high, inverse))
+
+
 def within(values: Sequence[Float32], left: Int32) -> list[Float32]:
     """Values beyond `left` become zeros, which pad the row."""
     return [Float32(select_(i < left, value, Float32(0))) for i, value in enumerate(values)]

@@ -49,7 +49,7 @@ def _row(
     address = ptx.offset(job.y + Int64(vector) * 16, row, job.vectors * 16)
     y = numerics.unpack(numerics.vector_words(address, left, "bfloat16"), "bfloat16")
     added, weights = (numerics.load_vector(v, expert, vector * VECTOR, left) for v in (bias, norm))
-    y = [select_(i < left, plus(y[i], added[i]), Float32(0)) for i in range(VECTOR)]
+    y = numerics.within(list(map(plus, y, added)), left)
     first = finish.norm_first != 0
     one = select_(first, Float32(1), Float32(0))
     weighted = [times(value, plus(weight, one)) for value, weight in zip(y, weights, strict=True)]
