@@ -154,9 +154,9 @@ def test_no_warp_releases_a_stage_straight_after_its_wait(tmp_path, monkeypatch)
         monkeypatch.setattr(module, name, lambda *args: (traced.append(name), original(*args))[1])
 
     note(ptx, "wait"), note(cute.arch, "sync_warp"), note(mma, "finish_products")
-    note(pipeline, "release")
+    note(pipeline, "release_at")
     machine_code(GemmSpec(128, 128), tmp_path)
-    before = {first for first, then in itertools.pairwise(traced) if then == "release"}
+    before = {first for first, then in itertools.pairwise(traced) if then == "release_at"}
     assert before == {"sync_warp", "finish_products"}
 
 
