@@ -80,6 +80,12 @@ def test_who_pairs_the_lines_of_weights_follows_the_bandwidth(card, tokens, pair
     assert {c.paired for c in layer_choice.choose(tokens, 8, 256, 7168, 2048, card)} == {paired}
 
 
+@pytest.mark.parametrize(("inter", "paired"), [(256, UNPAIRED), (512, BY_L2)])
+def test_l2_pairs_no_lines_of_a_banded_tile_whose_stage_holds_whole_rows(inter, paired):
+    down = layer_choice.choose(1024, 8, 256, 7168, inter, H100)[1]
+    assert down.band and down.paired == paired
+
+
 @pytest.mark.parametrize("card", [H100, H200])
 def test_a_long_layer_multicasts_its_weights(card):
     assert {c.spec.share for c in layer_choice.choose(4096, 2, 8, 4096, 14336, card)} == {"weights"}

@@ -18,7 +18,7 @@ class Card(NamedTuple):
 
     @property
     def has_fast_memory(self) -> bool:
-        """Whether memory nearly keeps up with L2, so that sparing it is seldom worth anything."""
+        """Whether memory nearly keeps up with L2, which then only loses by pairing lines."""
         return self.bandwidth >= FAST_BANDWIDTH
 
 
