@@ -19,7 +19,6 @@ from moefp8.kernels.device.gemm import (
 )
 from moefp8.kernels.device.gemm.epilogues import Output
 from moefp8.kernels.device.gemm.loaders import token_width
-from moefp8.kernels.device.gemm.wide.epilogues import SLAB_WIDTH
 from moefp8.kernels.device.isa import ptx
 from moefp8.kernels.device.isa.maps import tensor_map
 from moefp8.kernels.device.isa.numerics import SIZE
@@ -141,7 +140,7 @@ def tensor_maps(spec: GemmSpec, problem: Any, a: Any, b: Any, out: Any) -> list[
         shape, strides = [problem.n, problem.m, groups], [out.row_stride, out.group_stride]
         size = SIZE[spec.out]
         for i, rows in ((2, SLAB_ROWS), (3, 1)):
-            maps[i] = tensor_map(out.address, size, shape, strides, (SLAB_WIDTH // size, rows, 1))
+            maps[i] = tensor_map(out.address, size, shape, strides, (ROW_BYTES // size, rows, 1))
     return maps
 
 

@@ -37,9 +37,13 @@ def activate(kind: str | None, curve: Any, parts: list[list[Float32]]) -> list[F
 def in_registers(values: list[Float32]) -> Any:
     """A tensor, which unlike a list can be changed inside a branch."""
     tensor = cute.make_rmem_tensor(len(values), Float32)
+    assign(tensor, values)
+    return tensor
+
+
+def assign(tensor: Any, values: list[Float32]) -> None:
     for i, value in enumerate(values):
         tensor[i] = value
-    return tensor
 
 
 def values_of(tensor: Any) -> list[Float32]:

@@ -199,8 +199,7 @@ def _step(
                 values = _times_rows(values, running.conversions(*history[d : d + 2]))
             values = [fma(products[4 * d + i], scaled[d], value) for i, value in enumerate(values)]
     _release(slot)
-    for i, value in enumerate(values):
-        sums[i] = value
+    activation.assign(sums, values)
 
 
 def _times_rows(values: list[Float32], rows: list[Float32]) -> list[Float32]:

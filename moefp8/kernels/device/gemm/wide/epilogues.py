@@ -18,15 +18,14 @@ from moefp8.kernels.config.spec import (
     WARP,
     GemmSpec,
 )
+from moefp8.kernels.config.staging import ROW_BYTES
 from moefp8.kernels.device.gemm import epilogues, pipeline
 from moefp8.kernels.device.gemm.epilogues import Output, Part
 from moefp8.kernels.device.gemm.loaders import group_of
 from moefp8.kernels.device.gemm.pipeline import Tile
 from moefp8.kernels.device.isa import mma, numerics, ptx
-from moefp8.kernels.device.isa.activation import in_registers, values_of
+from moefp8.kernels.device.isa.activation import assign, in_registers, values_of
 from moefp8.kernels.device.isa.numerics import SIZE, across_lanes, larger, largest_magnitude
-
-SLAB_WIDTH = SLAB_BYTES // SLAB_ROWS
 
 
 def finish_pass(
@@ -54,13 +53,8 @@ def finish_pass_meanwhile(
         return finish_pass(spec, problem, out, tile, part, values)
     held = in_registers(values[: len(values) // 2 + 2])
     if part.row < tile.rows:
-        _hold(held, finish_pass(spec, problem, out, tile, part, values))
+        assign(held, finish_pass(spec, problem, out, tile, part, values))
     return values_of(held)
-
-
-def _hold(held: Any, values: list[Float32]) -> None:
-    for i, value in enumerate(values):
-        held[i] = value
 
 
 def _row(values: list[Float32], r: int) -> list[Float32]:
@@ -144,7 +138,7 @@ def _store(
     spec: Constexpr[GemmSpec], problem: Problem, out: Output, tile: Tile, part: Part, values: list
 ) -> None:
     lane = cute.arch.lane_idx()
-    columns = SLAB_WIDTH // SIZE[spec.out]
+    columns = ROW_BYTES // SIZE[spec.out]
     per_slab = columns // 2
     count = len(values) // per_slab
     batch = min(count, SLABS)
@@ -170,7 +164,7 @@ def _store(
                 for i in cutlass.range_constexpr(batch):
                     at = (column + i * columns, row + lane, group)
                     ptx.tma_store(
-                        out.row_map, at, slabs + i * SLAB_BYTES + lane * SLAB_WIDTH, spec.banded
+                        out.row_map, at, slabs + i * SLAB_BYTES + lane * ROW_BYTES, spec.banded
                     )
             cute.arch.cp_async_bulk_commit_group()
 
@@ -182,6 +176,6 @@ def _fill_slab(slab: Int32, values: list[Float32], dtype: str) -> None:
         if dtype == "float32":
             address = _in_slab(slab, lane // 4, 2 * j + lane % 4 // 2) + lane % 2 * 8
             ptx.store(address, *four[:2])
-            ptx.store(address + 8 * SLAB_WIDTH, *four[2:])
+            ptx.store(address + 8 * ROW_BYTES, *four[2:])
         else:
             ptx.store_matrices(_in_slab(slab, lane % 16, 2 * j + lane // 16), four)
