@@ -42,20 +42,37 @@ def test_norms_and_other_main_loops_keep_to_the_plain_path(sizes):
     assert path_of(sizes, form=Form(weights="mxfp4")) != "banded"
 
 
-# On an H100, the first three gain 5 to 10% from bands, and the others would lose 3% or more.
+# On an H100, the first five gain 5 to 10% from bands, and the others would lose 2% or more.
 @pytest.mark.parametrize(
     ("sizes", "path"),
     [
         ((2560, 8, 256, 7168, 256), "banded"),
         ((2048, 8, 256, 7168, 128), "banded"),
         ((1536, 8, 128, 2048, 768), "banded"),
-        ((4096, 8, 256, 7168, 256), "fused"),
-        ((4608, 8, 384, 7168, 256), "fused"),
+        ((4096, 8, 256, 7168, 256), "banded"),
+        ((4608, 8, 384, 7168, 256), "banded"),
+        ((2600, 8, 160, 5120, 384), "fused"),
+        ((1100, 8, 64, 2048, 1024), "fused"),
+        ((2048, 8, 128, 2048, 768), "fused"),
         ((1536, 8, 128, 4096, 1536), "fused"),
     ],
 )
 def test_bands_last_while_l2_holds_one_beside_the_activations(sizes, path):
     assert path_of(sizes) == path
+
+
+# On an H100, halving the first two bands or doubling the others costs 1 to 17%.
+@pytest.mark.parametrize(
+    ("sizes", "band"),
+    [
+        ((1024, 8, 256, 7168, 128), 512),
+        ((2048, 8, 256, 7168, 128), 256),
+        ((2048, 8, 160, 5120, 384), 128),
+        ((3072, 8, 256, 7168, 256), 128),
+    ],
+)
+def test_a_sum_that_lags_gets_bands_that_leave_room_for_the_activations(sizes, band):
+    assert layer_choice.choose(*sizes, H100)[1].band == band
 
 
 def test_a_larger_result_leaves_more_multiprocessors_to_the_sum():
@@ -80,10 +97,20 @@ def test_who_pairs_the_lines_of_weights_follows_the_bandwidth(card, tokens, pair
     assert {c.paired for c in layer_choice.choose(tokens, 8, 256, 7168, 2048, card)} == {paired}
 
 
-@pytest.mark.parametrize(("inter", "paired"), [(256, UNPAIRED), (512, BY_L2)])
-def test_l2_pairs_no_lines_of_a_banded_tile_whose_stage_holds_whole_rows(inter, paired):
-    down = layer_choice.choose(1024, 8, 256, 7168, inter, H100)[1]
+@pytest.mark.parametrize(
+    ("tokens", "inter", "paired"),
+    [(1024, 256, UNPAIRED), (1024, 512, BY_L2), (3072, 256, UNPAIRED)],
+)
+def test_l2_pairs_no_lines_of_a_banded_tile_that_is_wide_or_holds_whole_rows(tokens, inter, paired):
+    down = layer_choice.choose(tokens, 8, 256, 7168, inter, H100)[1]
     assert down.band and down.paired == paired
+
+
+@pytest.mark.parametrize(
+    ("card", "tokens", "streamed"), [(H100, 2048, True), (H100, 3072, False), (H200, 4096, True)]
+)
+def test_weights_that_l2_pairs_are_not_streamed_through_a_crowded_one(card, tokens, streamed):
+    assert layer_choice.choose(tokens, 8, 256, 7168, 256, card)[0].streamed == streamed
 
 
 @pytest.mark.parametrize("card", [H100, H200])

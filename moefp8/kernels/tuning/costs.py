@@ -85,8 +85,8 @@ COSTS = Costs()
 
 
 # There the sort zeroes the counters, and a tile that starts with more weights at hand gains what a
-# deeper one would.
-IN_LAYER = COSTS._replace(counter=0, shallow=0)
+# deeper one would. The last two are fitted to whole layers on both cards.
+IN_LAYER = COSTS._replace(counter=0, shallow=0, cluster=0.03, wide_store_256=1.05)
 
 
 class _RowTiles(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from moefp8.core.constants import blocks
-from moefp8.kernels.config.arguments import UNPAIRED
+from moefp8.kernels.config.arguments import BY_L2, UNPAIRED
 from moefp8.kernels.config.spec import BF16, MMA_ROWS, WARP, WIDE, Epilogue, Loop
 from moefp8.kernels.runtime.card import Card
 from moefp8.kernels.tuning import band_choice, expanding_choice, heuristics
@@ -19,6 +19,7 @@ MOST_PREFETCHED = 8192  # bytes, by one lane
 MIDDLING_RESULT = 0.65  # most of which stays there
 LARGE_RESULT = 10  # up to which its end, which is still there, is worth sparing
 PREFETCHED = 0.28  # during the sort
+CROWDED = 0.7  # with gate/up's tokens and result
 
 
 def choose(
@@ -46,8 +47,9 @@ def choose(
     # Memory idles during an activation's own kernel. With fewer experts, the down GEMM's stages
     # hold those of the first token already.
     between = 1024 * (not first.spec.activates and shape.active >= 4 * top_k)
+    prefetch = _during_sort(first, shape, card) * first.streamed
     return (
-        first._replace(prefetch=_during_sort(first, shape, card) * first.streamed),
+        first._replace(prefetch=prefetch, streamed=_can_stream(first, shape, card)),
         second._replace(prefetch=between * second.streamed),
     )
 
@@ -79,6 +81,12 @@ def _is_streaming(shape: Shape, card: Card) -> bool:
     return shape.experts > 1 and shape.active * shape.n * shape.k > card.l2
 
 
+def _can_stream(first: Choice, shape: Shape, card: Card) -> bool:
+    """Streamed lines leave L2 first. From a crowded one, a pair's second leaves before its use."""
+    kept = 2 * shape.most * shape.k + shape.rows * shape.n  # each half of L2 has the tokens
+    return first.streamed and (first.paired != BY_L2 or kept < CROWDED * card.l2)
+
+
 def _kept_in_l2(down: Choice, shape: Shape, card: Card, form: Form) -> Choice:
     """The down GEMM, changed so that its result does not go to memory, where that can be done."""
     if not _is_streaming(shape, card) or form.finish == "norm":
@@ -88,7 +96,8 @@ def _kept_in_l2(down: Choice, shape: Shape, card: Card, form: Form) -> Choice:
         return down._replace(drops=down.streamed)
     if not form.expands and (bands := band_choice.pick(shape, card)):
         whole_rows = blocks(shape.k) <= bands.spec.depth  # in one stage, so already read together
-        paired = UNPAIRED if whole_rows else down.paired
+        crowded = down.paired == BY_L2 and not bands.spec.swapped  # see `_can_stream`
+        paired = UNPAIRED if whole_rows or crowded else down.paired
         return down._replace(streamed=True, drops=True, paired=paired, **bands._asdict())
     stays = size < MIDDLING_RESULT and shape.height(0) <= down.spec.tile_m
     return down._replace(streamed=stays, drops=stays, spares=size < LARGE_RESULT)
