@@ -133,6 +133,7 @@ def run_compiled(layer: Any, indices: list[int], /, *args: Any, **kwargs: Any) -
         return argument
 
     args, kwargs = tuple(map(prepared, args)), {key: prepared(v) for key, v in kwargs.items()}
+    PyCodeCache.cache_clear()  # a kernel that another kind of layer loaded would be tuned again
     return compiled_forward(batch == 1)(layer, args, kwargs)
 
 
@@ -168,7 +169,6 @@ def forward(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def room_to_compile() -> Any:
     """A context in which the compiler keeps more versions of a function than its usual eight."""
-    PyCodeCache.cache_clear()  # a kernel that is still loaded would be tuned again too
     return torch._dynamo.config.patch(
         recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS
     )

@@ -28,6 +28,7 @@ from tiny_tokenizer import save_tokenizer
 from tokenizers import Tokenizer
 from tokenizers.decoders import Fuse
 from tokenizers.models import BPE
+from torch._inductor.codecache import PyCodeCache
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -112,6 +113,19 @@ def test_each_kind_of_layer_is_compiled_once_for_one_row_for_a_few_and_for_many(
     del fast
     gc.collect()
     assert held() is None  # the compiler keeps no weights
+
+
+def test_layers_with_a_kernel_in_common_each_load_it_afresh(launches, monkeypatch):
+    """Inductor tunes a loaded kernel again for each graph, while a fresh one reads its tuning."""
+    loaded = []
+
+    def forward(layer, args, kwargs):
+        loaded.append(PyCodeCache.load("kernel = object()").kernel)
+        return replica.forward(layer, args, kwargs)
+
+    monkeypatch.setattr(replica, "compiled_forward", lambda one_token: forward)
+    forced(pair("deepseek_v3")[0], prompts([5]), 3)
+    assert len(set(loaded)) == len(loaded) > 2
 
 
 def test_sampling_stopping_and_streaming_are_transformers_own(launches):

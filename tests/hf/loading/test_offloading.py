@@ -35,6 +35,14 @@ def expert_bytes(model):
     return sum(p.nbytes for name, p in model.named_parameters() if ".experts." in name)
 
 
+@pytest.fixture
+def own_tunings(monkeypatch, tmp_path):
+    """An empty cache, since a full one has nothing left to tune, and so hides a second tuning."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+
+
+@pytest.mark.usefixtures("own_tunings")
 @pytest.mark.filterwarnings("error:moefp8")
 @pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_graphs_and_fused_blocks_give_the_same_logits(family, device, monkeypatch):
