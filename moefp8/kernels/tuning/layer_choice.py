@@ -82,7 +82,7 @@ def _is_streaming(shape: Shape, card: Card) -> bool:
 
 
 def _can_stream(first: Choice, shape: Shape, card: Card) -> bool:
-    """Streamed lines leave L2 first. From a crowded one, a pair's second leaves before its use."""
+    """Streamed lines leave L2 first. If it pairs them and is crowded, that costs up to 4%."""
     kept = 2 * shape.most * shape.k + shape.rows * shape.n  # each half of L2 has the tokens
     return first.streamed and (first.paired != BY_L2 or kept < CROWDED * card.l2)
 
