@@ -4,16 +4,19 @@ They are forked from a server that has imported torch, which saves each of them 
 """
 
 import contextlib
+import fcntl
 import math
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import signal
+import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 Send = Callable[[Any], None]
@@ -48,6 +51,14 @@ def _work(work: Callable[[Send], object], pipe: multiprocessing.connection.Conne
 
 def described(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"[:300]
+
+
+@contextlib.contextmanager
+def sharing() -> Iterator[Callable[[], None]]:
+    """Jobs prepare side by side in here. What it yields waits until this one is alone."""
+    with Path(tempfile.gettempdir(), "moefp8-benchmark.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield lambda: fcntl.flock(lock, fcntl.LOCK_EX)
 
 
 class _Process:

@@ -4,14 +4,12 @@ Weights are random. The floor counts every weight but the embeddings and the exp
 does not choose. Models compile together, as far as memory allows, and are timed alone.
 """
 
-import fcntl
 import math
-import tempfile
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
+import jobs
 import torch
 from results import Row
 
@@ -104,16 +102,14 @@ class Models(Section):
     def measure(self, cell: Row, bench: Bench) -> Row:
         from moefp8 import optimize
 
-        turns = Path(tempfile.gettempdir(), "moefp8-benchmark.lock")
-        with turns.open("w") as lock, warnings.catch_warnings(record=True) as said:
-            fcntl.flock(lock, fcntl.LOCK_SH)
+        with jobs.sharing() as be_alone, warnings.catch_warnings(record=True) as said:
             model = build(cell["model"])
             row = {"GB a token": bytes_for_a_token(model) / 1e9}
             torch.cuda.reset_peak_memory_stats()
             weights, began = torch.cuda.memory_allocated(), time.perf_counter()
             answer(optimize(model), 128, 8)
             row["first answer, s"] = time.perf_counter() - began
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            be_alone()
             new = 128 if answer(model, 128, 12)[1] > 50 else 16
             waits, speeds = zip(*(answer(model, 128, new) for _ in range(3)), strict=True)
             row |= {"first token, ms": min(waits), "tokens/s": max(speeds)}

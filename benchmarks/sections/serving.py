@@ -1,4 +1,7 @@
-"""Tokens a second of a whole Qwen3-30B-A3B in vLLM, with random weights and quantised experts."""
+"""Tokens a second of a whole Qwen3-30B-A3B in vLLM, with random weights and quantised experts.
+
+Engines start together, as far as memory allows, and are timed alone.
+"""
 
 import importlib.util
 import os
@@ -7,6 +10,7 @@ import tempfile
 import time
 from typing import Any
 
+import jobs
 import torch
 from results import Row
 
@@ -19,6 +23,7 @@ PROMPT, STEPS = 128, 255
 SPREAD = 0.02
 # Of the values that a weight's scale multiplies.
 CODE_SPREADS = {"fp8": 64.0, "int4": 4.32, "nvfp4": 3.02}
+GIGABYTES = {"fp8": 42, "int4": 28, "nvfp4": 28}  # of an engine
 FOUR_BITS = {  # as compressed-tensors has them
     "int4": ("pack-quantized", {"type": "int", "strategy": "group", "group_size": 32}),
     "nvfp4": (
@@ -82,8 +87,8 @@ def start(backend: str, format: str, folder: str) -> Any:
         max_model_len=4096,
         max_num_seqs=64,
         max_num_batched_tokens=8192,
-        gpu_memory_utilization=0.45,
-        kv_cache_memory_bytes=3 * 2**30,
+        gpu_memory_utilization=1e9 * GIGABYTES[format] / torch.cuda.mem_get_info()[1],
+        kv_cache_memory_bytes=3 * 2**30,  # free memory changes while another engine starts
         enable_extensible_kv_cache=False,
     )
 
@@ -137,10 +142,14 @@ class Serving(Section):
     def cells(self) -> list[Row]:
         return [{"backend": b, "format": f} for f in CODE_SPREADS for b in ("stock", "moefp8")]
 
+    def gigabytes(self, cell: Row) -> float:
+        return GIGABYTES[cell["format"]]
+
     def measure(self, cell: Row, bench: Bench) -> Row:
-        with tempfile.TemporaryDirectory() as folder:
+        with jobs.sharing() as be_alone, tempfile.TemporaryDirectory() as folder:
             llm = start(cell["backend"], cell["format"], folder)
             row = {"experts": llm.apply_model(experts_of)[0]}
+            be_alone()
             for batch in (1, 8, 64):
                 decoding = seconds(llm, batch, PROMPT, 1 + STEPS) - seconds(llm, batch, PROMPT, 1)
                 row[f"batch {batch}"] = batch * STEPS / decoding

@@ -1,6 +1,7 @@
 """The runner loses nothing but the contender or the cell that fails."""
 
 import math
+import threading
 import time
 
 import faulty_section
@@ -59,6 +60,22 @@ def test_one_failed_compile_stops_no_other(tmp_path, capsys):
     whole.compile_peers({SECTION: [{"model": str(path)} for path in paths]})
     assert [path.exists() for path in paths] == [True, False, True]
     assert "failed: FileNotFoundError" in capsys.readouterr().out
+
+
+def test_a_job_is_timed_only_once_the_other_has_prepared(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    prepared, alone = threading.Event(), threading.Event()
+
+    def job():
+        with jobs.sharing() as be_alone:
+            prepared.set()
+            be_alone()
+            alone.set()
+
+    with jobs.sharing():
+        threading.Thread(target=job, daemon=True).start()
+        assert prepared.wait(30) and not alone.wait(0.5)
+    assert alone.wait(30)
 
 
 @pytest.mark.parametrize(
