@@ -36,6 +36,16 @@ def test_an_fp8_operand_rounds_gaussian_weights_by_a_few_percent(name, least, mo
     exact, operand = weight.dequantize(), own.fp8_values(weight)
     assert least < (operand - exact).norm() / exact.norm() < most
     assert ((operand - exact).abs() <= exact.abs() / 15.9).all()
+    held = own.to_fp8(weight.at(None), "w").dequantize()[0]
+    torch.testing.assert_close(held, operand, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("unit", [0.0, 1e-30, -0.003, 1.0, 1.999, 1e30])
+def test_nvfp4_under_one_scale_is_the_same_in_block_fp8(unit):
+    """With 6 as FP8's largest number, 1, 2 and 4 would all be 3.6% too small."""
+    scale = torch.ones(1, 130, 9).to(torch.float8_e4m3fn)
+    weight = NVFP4Tensor(CODES.repeat(1, 130, 9), scale, torch.full((1, 130), unit))
+    assert torch.equal(weight.format.to_fp8(weight, "w").dequantize(), weight.dequantize())
 
 
 def test_a_group_of_another_size_is_refused():

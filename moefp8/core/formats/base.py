@@ -87,9 +87,12 @@ class Format(abc.ABC):
         """Raise or warn, if matrices [E, N, K] have values that the kernels do not take exactly."""
 
     def to_fp8(self, matrices: Any, label: str) -> Weight:
-        """Matrices [count, N, K] in block FP8. Unless the format says otherwise, that rounds."""
-        wide = FORMATS["fp8"]
-        return wide.stack(matrices.data, map(wide.round, map(self.expand, each(matrices))))
+        """Matrices [count, N, K] in block FP8."""
+        return FORMATS["fp8"].stack(matrices.data, map(self.matrix_in_fp8, each(matrices)))
+
+    def matrix_in_fp8(self, matrix: Any) -> Weight:
+        """This rounds. A few distinct values do so with a bias, so keep `fp8_values` if you can."""
+        return FORMATS["fp8"].round(self.expand(matrix))
 
     @property
     def title(self) -> str:

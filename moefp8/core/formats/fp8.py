@@ -14,6 +14,7 @@ from moefp8.core.formats import base
 from moefp8.core.formats.base import SCALE_SUFFIX, Field, Format
 
 Pair = tuple[Tensor, Tensor]  # data and scales as a user may give them, in place of an FP8Tensor
+_BINADE = 1 << 23  # what doubling a float32 adds to its bits
 
 
 class FP8Tensor(NamedTuple):
@@ -49,21 +50,31 @@ class _BlockFP8(Format):
         return dequantize(*weight)
 
     def round(self, matrix: Tensor) -> FP8Tensor:
-        *lead, n, k = matrix.shape
-        padded = F.pad(matrix, (0, -k % SCALE_BLOCK, 0, -n % SCALE_BLOCK))
-        tiled = padded.reshape(*lead, blocks(n), SCALE_BLOCK, blocks(k), SCALE_BLOCK)
-        data, scale = quantize_blocks(tiled, (-3, -1))
-        return FP8Tensor(data.reshape(padded.shape)[..., :n, :k], scale)
+        return in_blocks(matrix)
 
 
 _SCALE = Field("scale", SCALE_SUFFIX, torch.float32, SCALE_BLOCK, SCALE_BLOCK)
 BLOCK_FP8 = base.register(_BlockFP8("fp8", (Field("data", "", FP8, 1, 1), _SCALE), 1))
 
 
-def quantize_blocks(x: Tensor, dims: tuple[int, ...]) -> Pair:
-    """Floats in FP8, with one scale over these axes. The products are in float32."""
+def in_blocks(matrix: Tensor, unit: Tensor | None = None) -> FP8Tensor:
+    *lead, n, k = matrix.shape
+    padded = F.pad(matrix, (0, -k % SCALE_BLOCK, 0, -n % SCALE_BLOCK))
+    tiled = padded.reshape(*lead, blocks(n), SCALE_BLOCK, blocks(k), SCALE_BLOCK)
+    data, scale = quantize_blocks(tiled, (-3, -1), unit)
+    return FP8Tensor(data.reshape(padded.shape)[..., :n, :k], scale)
+
+
+def quantize_blocks(x: Tensor, dims: tuple[int, ...], unit: Tensor | None = None) -> Pair:
+    """Floats in FP8, with one scale over these axes. The products are in float32.
+
+    With a float32 `unit`, each scale rises to that times a power of two.
+    """
     # Products rather than quotients by a constant: those round alike on every device.
     scale = (x.abs().amax(dims, keepdim=True).float() * (1 / FP8_MAX)).clamp_min(MIN_SCALE)
+    if unit is not None:
+        bits = scale.view(torch.int32)
+        scale = (bits + (unit.view(torch.int32) - bits) % _BINADE).view(torch.float32)
     data = (x * scale.reciprocal()).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
     return data, scale.squeeze(dims)
 

@@ -12,7 +12,7 @@ from moefp8.core.checks import FP8
 from moefp8.core.constants import MX_GROUP, MX_SPREAD, MX_TOP, SCALE_BLOCK
 from moefp8.core.formats import base, nibbles
 from moefp8.core.formats.base import SCALE_SUFFIX, Field, Format, Weight
-from moefp8.core.formats.fp8 import BLOCK_FP8, FP8Tensor
+from moefp8.core.formats.fp8 import FP8Tensor
 
 BIAS = 127  # of a scale byte
 NAN = 255  # the scale byte that stands for no number
@@ -67,7 +67,13 @@ class _MXFP4(Format):
     def to_fp8(self, matrices: MXFP4Tensor, label: str) -> Weight:
         """The same values, but for groups that are out of range of their `block_tops`."""
         _warn_of_range(matrices, label, block_tops, "128 x 128 block")
-        return BLOCK_FP8.stack(matrices.data, map(_in_fp8, base.each(matrices)))
+        return super().to_fp8(matrices, label)
+
+    def matrix_in_fp8(self, matrix: MXFP4Tensor) -> FP8Tensor:
+        tops = block_tops(matrix.scale).clamp_min(MX_TOP + 1)  # a block's scale stays normal
+        shifts = (BIAS + MX_TOP + matrix.scale.int() - tops).clamp_min(0)
+        data = _values(matrix.data, powers(shifts)).to(FP8)
+        return FP8Tensor(data, powers(tops[::SCALE_BLOCK, ::GROUPS] - MX_TOP))
 
 
 _FIELDS = (
@@ -115,10 +121,3 @@ def _warn_of_range(
             "at worst to zero",
             stacklevel=2,
         )
-
-
-def _in_fp8(matrix: MXFP4Tensor) -> FP8Tensor:
-    tops = block_tops(matrix.scale).clamp_min(MX_TOP + 1)  # a block's scale stays normal
-    shifts = (BIAS + MX_TOP + matrix.scale.int() - tops).clamp_min(0)
-    data = _values(matrix.data, powers(shifts)).to(FP8)
-    return FP8Tensor(data, powers(tops[::SCALE_BLOCK, ::GROUPS] - MX_TOP))

@@ -9,6 +9,7 @@ from moefp8.core.checks import FP8
 from moefp8.core.constants import E2M1, FP8_MAX, MIN_SCALE, NV_GROUP, NV_UNIT
 from moefp8.core.formats import base, nibbles
 from moefp8.core.formats.base import SCALE_SUFFIX, Field, Format
+from moefp8.core.formats.fp8 import FP8Tensor, in_blocks
 
 _LARGEST_BYTE = 0x7E  # of a scale: above it come NaN and the negative numbers
 
@@ -47,6 +48,12 @@ class _NVFP4(Format):
     def fp8_values(self, weight: NVFP4Tensor) -> Tensor:
         rounded = _locally_scaled(weight).div_(NV_UNIT).to(FP8).float()
         return rounded.mul_(NV_UNIT * weight.global_scale[..., None])
+
+    def matrix_in_fp8(self, matrix: NVFP4Tensor) -> FP8Tensor:
+        least, most = matrix.global_scale.aminmax()
+        if least != most:  # as in no published file. The `fp8_values` would be rounded again
+            return in_blocks(self.expand(matrix))
+        return in_blocks(self.fp8_values(matrix), unit=most)
 
     def round(self, matrix: Tensor) -> NVFP4Tensor:
         """A matrix's rows get one global scale, which is all that the published files can hold."""
