@@ -3,7 +3,10 @@
 Weights are random. Experts are in FP8 and all else in BF16. The prompt's time is taken off.
 """
 
+import os
+import tempfile
 import time
+from unittest import mock
 
 import torch
 from results import Row
@@ -58,8 +61,15 @@ def seconds(model: torch.nn.Module, batch: int, prompt: int, new: int) -> float:
 class Generation(Section):
     patience = 300
 
-    @torch.no_grad()
     def measure(self, cell: Row, bench: Bench) -> Row:
+        """With empty caches, since `models` has compiled the same layers."""
+        with tempfile.TemporaryDirectory() as folder:
+            caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": f"{folder}/triton"}
+            with mock.patch.dict(os.environ, caches):
+                return self._answers()
+
+    @torch.no_grad()
+    def _answers(self) -> Row:
         from moefp8 import optimize
 
         model = random_model()
