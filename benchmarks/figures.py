@@ -128,7 +128,7 @@ def generation(cards: Cards) -> list[str]:
         [card, *(number(row.get(field)) for field in fields)] for card, (row,) in cards.items()
     ]
     head = "Card", "Tokens/s at batch 1", "8", "64", "First answer, s"
-    note = f"{HEADLINE_MODEL} through `generate`. The first answer includes compiling."
+    note = f"{HEADLINE_MODEL} through `generate`. The first answer includes `torch.compile`."
     return ["## Batches", note, table(head, lines, 1)]
 
 
