@@ -81,9 +81,11 @@ test-gpu-long: has-gpu
 	$(BIN)/pytest tests/ops/test_properties.py -m gpu --hypothesis-profile=long --hypothesis-show-statistics
 
 # vLLM's own speed is measured in its environment, which cannot draw the picture.
+# First answers are timed with nothing compiled.
 benchmark: has-gpu $(VLLM_DIR)/.ready
 	-$(VLLM_DIR)/bin/python benchmarks/run.py vllm --results benchmarks/results
-	$(BIN)/python benchmarks/run.py
+	rm -rf build/inductor
+	TORCHINDUCTOR_CACHE_DIR=$(abspath build/inductor) $(BIN)/python benchmarks/run.py
 
 # Torch's caching allocator would hide accesses beyond a tensor's end.
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=kernel_cutlass

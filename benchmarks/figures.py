@@ -103,7 +103,7 @@ def race(name: str, cards: Cards) -> list[str]:
 
 
 def models(cards: Cards) -> list[str]:
-    fields = "tokens/s", "% of floor", "long tokens/s", "long first token, ms"
+    fields = "tokens/s", "% of floor", "long tokens/s", "long first token, ms", "first answer, s"
     head = "Card", "Model", "Tokens/s", "% of floor", "After 8,192 tokens", "Their prefill, ms"
     lines = [
         [card, row["model"], *(number(row.get(field)) for field in fields)]
@@ -112,24 +112,20 @@ def models(cards: Cards) -> list[str]:
     ]
     note = (
         "`generate` after `optimize`, at batch 1 after 128 tokens. The floor is reading a token's "
-        "weights once."
+        "weights once. The first answer includes `torch.compile`, beside other models'."
     )
     if any(line[1] == "deepseek-v4-flash-8" for line in lines):
         note += " deepseek-v4-flash-8 has 8 of its 43 layers."
-    return ["## Whole models", note, table(head, lines, 2)]
+    return ["## Whole models", note, table([*head, "First answer, s"], lines, 2)]
 
 
 def generation(cards: Cards) -> list[str]:
-    fields = [
-        *(f"tokens/s at batch {batch}" for batch in (1, 8, 64)),
-        "seconds to the first answer",
-    ]
+    fields = [f"tokens/s at batch {batch}" for batch in (1, 8, 64)]
     lines = [
         [card, *(number(row.get(field)) for field in fields)] for card, (row,) in cards.items()
     ]
-    head = "Card", "Tokens/s at batch 1", "8", "64", "First answer, s"
-    note = f"{HEADLINE_MODEL} through `generate`. The first answer includes `torch.compile`."
-    return ["## Batches", note, table(head, lines, 1)]
+    head = "Card", "Tokens/s at batch 1", "8", "64"
+    return ["## Batches", f"{HEADLINE_MODEL} through `generate`.", table(head, lines, 1)]
 
 
 def served(cards: Cards) -> dict[tuple[str, str], tuple[Row, Row]]:
@@ -157,8 +153,7 @@ def vllm(cards: Cards) -> list[str]:
     head = "Card", "Weights", "Experts", "Batch 1", "8", "64", "Prefill, 4 x 2,048"
     note = (
         f"Tokens a second of {HEADLINE_MODEL}, with all but the experts in BF16"
-        f"{absent(served(cards))}. vLLM's own speed at batch 1 has differed by 8% between runs, "
-        "for no cause that we have found."
+        f"{absent(served(cards))}. vLLM's own batch 1 has been up to 9% faster in other runs."
     )
     return ["## In vLLM 0.35", note, table(head, lines, 3)]
 
