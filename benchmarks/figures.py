@@ -104,7 +104,15 @@ def race(name: str, cards: Cards) -> list[str]:
 
 def models(cards: Cards) -> list[str]:
     fields = "tokens/s", "% of floor", "long tokens/s", "long first token, ms", "first answer, s"
-    head = "Card", "Model", "Tokens/s", "% of floor", "After 8,192 tokens", "Their prefill, ms"
+    head = (
+        "Card",
+        "Model",
+        "Tokens/s",
+        "% of floor",
+        "After 8,192 tokens",
+        "Their prefill, ms",
+        "First answer, s",
+    )
     lines = [
         [card, row["model"], *(number(row.get(field)) for field in fields)]
         for card, rows in cards.items()
@@ -116,7 +124,7 @@ def models(cards: Cards) -> list[str]:
     )
     if any(line[1] == "deepseek-v4-flash-8" for line in lines):
         note += " deepseek-v4-flash-8 has 8 of its 43 layers."
-    return ["## Whole models", note, table([*head, "First answer, s"], lines, 2)]
+    return ["## Whole models", note, table(head, lines, 2)]
 
 
 def generation(cards: Cards) -> list[str]:

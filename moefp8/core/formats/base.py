@@ -91,8 +91,10 @@ class Format(abc.ABC):
         return FORMATS["fp8"].stack(matrices.data, map(self.matrix_in_fp8, each(matrices)))
 
     def matrix_in_fp8(self, matrix: Any) -> Weight:
-        """This rounds. A few distinct values do so with a bias, so keep `fp8_values` if you can."""
-        return FORMATS["fp8"].round(self.expand(matrix))
+        """Its `fp8_values`, under powers of two. Other scales would round them with a bias."""
+        wide: Any = FORMATS["fp8"]
+        values = self.fp8_values(matrix)
+        return wide.round(values, unit=values.new_ones(()))
 
     @property
     def title(self) -> str:

@@ -49,8 +49,8 @@ class _BlockFP8(Format):
     def expand(self, weight: FP8Tensor) -> Tensor:
         return dequantize(*weight)
 
-    def round(self, matrix: Tensor) -> FP8Tensor:
-        return in_blocks(matrix)
+    def round(self, matrix: Tensor, unit: Tensor | None = None) -> FP8Tensor:
+        return in_blocks(matrix, unit)
 
 
 _SCALE = Field("scale", SCALE_SUFFIX, torch.float32, SCALE_BLOCK, SCALE_BLOCK)

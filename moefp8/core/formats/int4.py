@@ -11,7 +11,6 @@ from moefp8.core import checks
 from moefp8.core.constants import INT4_TOP, INT4_ZERO, SCALE_BLOCK
 from moefp8.core.formats import base, nibbles
 from moefp8.core.formats.base import SCALE_SUFFIX, Field, Format
-from moefp8.core.formats.fp8 import FP8Tensor, in_blocks
 
 GROUPS = (32, 64, 128)
 SCALE_TYPES = (torch.bfloat16, torch.float16)
@@ -72,10 +71,6 @@ class _INT4(Format):
         exponents = (tops.view(torch.int32) >> 23).clamp_min(INT4_TOP + 1) - INT4_TOP
         units = (exponents << 23).view(torch.float32).repeat_interleave(SCALE_BLOCK, -1)[..., :k]
         return self.expand(weight).div_(units).half().to(checks.FP8).float().mul_(units)
-
-    def matrix_in_fp8(self, matrix: INT4Tensor) -> FP8Tensor:
-        values = self.fp8_values(matrix)
-        return in_blocks(values, unit=values.new_ones(()))
 
     def round(self, matrix: Tensor) -> INT4Tensor:
         """As compressed-tensors does: a group's range, or its mirror image too, spans 15 steps."""
